@@ -1,0 +1,141 @@
+"""Results on stdout, and one message for each way of failing."""
+
+import json
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from longctx.errors import LongctxError
+from longctx.pipeline.folder import DEFAULT_RUN_DIR, StageStatus
+from longctx.runtime.console import is_first_process, say
+
+
+def out(content: object) -> None:
+    """Users' text is never read as markup. Of several processes, only the first prints."""
+    if is_first_process():
+        width = None if sys.stdout.isatty() else 160
+        Console(markup=False, highlight=False, emoji=False, width=width).print(content, soft_wrap=isinstance(content, str))
+
+
+def as_json(record: dict[str, Any]) -> None:
+    out(json.dumps(record))
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Libraries' prints go to stderr, which keeps stdout for the result."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except LongctxError as error:
+        say(str(error) if error.exit_code == 3 else f"Error: {error}")
+        raise typer.Exit(error.exit_code) from None
+    except OSError as error:
+        say(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}. Saved work is intact.")
+        raise typer.Exit(2) from None
+    except KeyboardInterrupt as error:
+        say("Stopped. A run or a search continues when you type the same command again.")
+        raise typer.Exit(getattr(error, "exit_code", 130)) from None
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in headers:
+        grid.add_column(header, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(str, row))
+    out(grid)
+
+
+def _interval(bounds: Sequence[float] | None, form: str = ".4g") -> str:
+    return f"{bounds[0]:{form}} to {bounds[1]:{form}}" if bounds else "-"
+
+
+def _next_command(stages: Sequence[StageStatus], run_dir: Path) -> str:
+    folder = shlex.quote(str(run_dir))
+    flag = "" if run_dir == Path(DEFAULT_RUN_DIR) else f" --run-dir {folder}"
+    waiting = next((stage for stage in stages if not stage.usable), None)
+    if waiting is None:
+        return f"longctx export --ckpt {folder} --format hf --out {shlex.quote(f'{run_dir}-hf')}"
+    if waiting.state in ("running", "failed"):
+        return f"longctx {'status' if waiting.state == 'running' else 'report'}{flag}"
+    if waiting.state == "interrupted" and waiting.name.startswith("extend-"):
+        return f"longctx run-stage extend --target {waiting.name.removeprefix('extend-')}{flag}"
+    return f"longctx run{flag}"
+
+
+def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> None:
+    if json_output:
+        rows = [
+            {"name": s.name, "state": s.state, "checkpoint": s.checkpoint and str(s.checkpoint.resolve())}
+            | {"results": s.verdict.results if s.verdict else [], "accepted": bool(s.verdict and s.verdict.accepted)}
+            for s in found
+        ]
+        return as_json({"stages": rows})
+    lines, notes = [], []
+    for stage in found:
+        verdict, state = stage.verdict, str(stage.state)
+        if verdict is None:
+            lines.append((stage.name, state, "", "", ""))
+            continue
+        state += " (accepted)" if verdict.accepted else "" if verdict.gated else " (measured only)"
+        interval = _interval(verdict.results[-1]["interval"], ".2f")
+        lines.append((stage.name, state, verdict.summary().replace("; ", "\n"), interval, str(timedelta(seconds=round(verdict.seconds)))))
+        notes += [f"{stage.name}: {failure}." for failure in verdict.failures] + verdict.notes
+        if measured := verdict.perplexity:
+            notes.append(
+                f"Short-input perplexity: base {measured['base']:.4g}; long factors {measured['before_long']:.4g} before "
+                f"recovery and {measured['after_long']:.4g} after; short factors {measured['before_short']:.4g} and "
+                f"{measured['after_short']:.4g}."
+            )
+    table(["Stage", "State", "Gate", "95% at the longest", "Time"], lines)
+    out("\n".join([*dict.fromkeys(notes), f"Next: {_next_command(found, run_dir)}"]))
+
+
+def search(result: dict[str, Any]) -> None:
+    rows = [
+        (r["method"], f"{r['perplexity']:.4g}", _interval(r["interval"]), f"{r['ratio']:.3f}", _interval(r["ratio_interval"], ".3f"))
+        for r in result["results"]
+    ]
+    if rows:
+        table(["Method", "Perplexity", "95% interval", "Over searched", "95% interval, paired"], rows)
+        out(
+            f"Test text: {result['results'][0]['windows']} {result['windows']['report']} windows of {result['length']:,} "
+            f"tokens, scored at up to {result['positions']:,} positions each."
+        )
+    if result["winner"] != "searched":
+        out(f"No candidate beat {result['winner']} on the selection windows, so those are the factors kept.")
+    out("\n".join([*result["notes"], f"Next: longctx eval passkey --ckpt {shlex.quote(result['checkpoint'])}"]))
+
+
+def retrieval(result: dict[str, Any]) -> None:
+    rows = [
+        (f"{r['length']:,}", f"{r['correct']}/{r['trials']}", f"{r['accuracy']:.2f}", _interval(r["interval"], ".2f"))
+        for r in result["results"]
+    ]
+    table(["Length", "Correct", "Accuracy", "95% interval"], rows)
+    out(f"Control without the needle: {result['control']['correct']}/{result['control']['trials']}.")
+    if result["effective_length"]:
+        out(f"Effective length: {result['effective_length']:,}, the longest with 85% of the shortest length's score.")
+    if result["trained_on_retrieval"]:
+        out("This model was trained on retrieval examples.")
+    out("Passed." if result["passed"] else f"Failed: {'; '.join(result['failures'])}.")
+
+
+def perplexity(result: dict[str, Any]) -> None:
+    rows = [
+        (f"{r['length']:,}", r["windows"], f"{r['tokens']:,}", f"{r['perplexity']:.5g}", _interval(r["interval"]))
+        for r in result["results"]
+    ]
+    table(["Length", "Windows", "Tokens scored", "Perplexity", "95% interval"], rows)
+    if sampled := next((r["sampled_positions"] for r in result["results"] if r["sampled_positions"]), None):
+        out(f"Longer windows were scored at {sampled:,} evenly spread positions, under full attention.")

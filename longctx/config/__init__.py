@@ -1,0 +1,1 @@
+"""Recipes and suites: what to run, validated before any model loads."""

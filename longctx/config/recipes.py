@@ -1,0 +1,96 @@
+"""From a recipe's name and `--set` overrides to a validated `Recipe`."""
+
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from longctx.config import tables
+from longctx.config.lengths import parse_count, parse_length
+from longctx.config.schema import Extension, Recipe
+from longctx.config.suites import load_suite
+from longctx.config.tables import Table
+from longctx.errors import LongctxError
+
+Overrides = Mapping[str, Any] | Sequence[str]
+"""Dotted keys and their values, or `key=value` strings as `--set` takes them."""
+
+
+def recipe_path(name: str) -> Path:
+    return tables.locate(name, "stages", "recipe")
+
+
+def read_recipe(name: str) -> Table:
+    return _exact_targets(tables.read_table(recipe_path(name)))
+
+
+def _exact_targets(table: Table) -> Table:
+    """Spell each `extend.at` key one way, so that `256k` and `256000` merge."""
+    extend = table.get("extend")
+    if isinstance(extend, dict) and isinstance(extend.get("at"), dict):
+        extend["at"] = {str(length(target, "extend.at")): keys for target, keys in extend["at"].items()}
+    return table
+
+
+def count(value: object, where: str, parse: Callable[[object], int] = parse_count) -> int:
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise LongctxError(f"{where}: {error}.") from error
+
+
+def length(value: object, where: str) -> int:
+    return count(value, where, parse_length)
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not key:
+        raise LongctxError(f"--set takes key=value, such as extend.train.steps=100, not {text!r}.")
+    return key, _parse_value(value)
+
+
+def _parse_value(text: str) -> Any:
+    """A TOML value, where the shell may have eaten the quotes. `none` unsets a key."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if text.startswith("[") and text.endswith("]"):
+            return [_parse_value(item.strip()) for item in text[1:-1].split(",")]
+        return None if text.lower() == "none" else text
+
+
+def apply_overrides(table: Table, overrides: Overrides) -> Table:
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides):
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        table = tables.merge(table, _exact_targets(value))
+    return table
+
+
+def extension_at(recipe: Recipe, target: int) -> Extension:
+    """The `extend` settings with this target's own keys laid over them."""
+    shared = recipe.extend.model_dump(exclude_unset=True, exclude={"targets", "at"})
+    own = recipe.extend.at.get(str(target), {})
+    return tables.validate(Extension, tables.merge(shared, own), "Recipe", f"extend.at.{target}.")
+
+
+def targets(recipe: Recipe, window: int) -> list[int]:
+    """The ladder's lengths for a base with this window."""
+    lengths = (int(t[:-1]) * window if isinstance(t, str) else t for t in recipe.extend.targets)
+    return sorted({length(each, "extend.targets") for each in lengths})
+
+
+def check_recipe(table: Table) -> Recipe:
+    recipe = tables.validate(Recipe, table, "Recipe")
+    extensions = [extension_at(recipe, int(target)) for target in recipe.extend.at]
+    for gate in (recipe.pretrain.gate, recipe.extend.gate, recipe.recover.gate, recipe.finetune.gate):
+        load_suite(gate.suite)
+    for extension in extensions:
+        load_suite(extension.gate.suite)
+    return recipe
+
+
+def load_recipe(name: str, overrides: Overrides = ()) -> Recipe:
+    """Read a bundled recipe or a TOML file, and validate it."""
+    return check_recipe(apply_overrides(read_recipe(name), overrides))

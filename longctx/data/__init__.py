@@ -1,0 +1,1 @@
+"""Sources, the tokenized corpus, and the windows cut from it."""

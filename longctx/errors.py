@@ -1,0 +1,27 @@
+"""The ways an operation ends early. The command line turns each into one message and an exit code."""
+
+
+class LongctxError(Exception):
+    """Bad input or settings. The message says what was wrong, where, and what to do."""
+
+    exit_code = 2
+
+
+class GateFailed(LongctxError):
+    """A stage's gate failed. Its checkpoint and verdict are kept."""
+
+    exit_code = 3
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the work."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_code = 128 + signal_number
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

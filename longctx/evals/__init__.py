@@ -1,0 +1,1 @@
+"""Retrieval suites and perplexity."""

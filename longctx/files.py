@@ -1,0 +1,109 @@
+"""Files that survive a kill: everything is written beside its place, flushed, and renamed in."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from longctx.errors import LongctxError
+
+FORMAT_VERSION = 1
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Flush a finished file or folder to disk and give it its real name."""
+    for file in partial.rglob("*") if partial.is_dir() else [partial]:
+        if file.is_file():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+    partial.replace(path)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or folder, which becomes `path` only if the block finishes."""
+    partial = partial_path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(partial)
+    try:
+        yield partial
+        publish(partial, path)
+    finally:
+        remove(partial)
+
+
+def refuse_occupied(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise LongctxError(f"{path} already exists. Choose another --out, or remove it first.")
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise LongctxError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise LongctxError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    """Store a JSON object with the format version."""
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
+
+
+def read_record(path: Path, remedy: str = "Restore it from a copy.") -> dict[str, Any]:
+    """Read what `write_record` stored, without the version."""
+    try:
+        record: dict[str, Any] = json.loads(read_text(path))
+        newer = record.pop("format_version") > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise LongctxError(f"{path} is damaged. {remedy}") from error
+    if newer:
+        raise LongctxError(f"{path} was written by a newer longctx. Upgrade to open it.")
+    return record
+
+
+def digest(value: Any) -> str:
+    """A short, stable fingerprint of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()
+
+
+def inventory(folder: Path) -> dict[str, str]:
+    """The SHA-256 of every file under a folder."""
+    return {f.relative_to(folder).as_posix(): file_digest(f) for f in sorted(folder.rglob("*")) if f.is_file()}
+
+
+def damaged_files(folder: Path, expected: Mapping[str, str]) -> list[str]:
+    """The files of an `inventory` that are now missing or different."""
+    return [name for name, sha in expected.items() if not (folder / name).is_file() or file_digest(folder / name) != sha]
+
+
+def bundled(name: str) -> Path:
+    """`stages` or `eval`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / name if (package / name).is_dir() else package.parent / name

@@ -1,0 +1,1 @@
+"""Building a model and running it on long windows."""

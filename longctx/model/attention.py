@@ -1,0 +1,206 @@
+"""Causal attention whose memory is linear in length.
+
+transformers calls `attention` from inside each stock layer. No mask function is registered beside
+it, so transformers builds no mask, and never takes a gap in the positions for a new document.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from transformers import AttentionInterface
+
+from longctx.batch import Batch
+from longctx.model.cache import KeyValues
+
+IMPLEMENTATION = "longctx"
+_MASK_ELEMENTS = 2**25
+_QUERY_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Crowding:
+    """Weighted skips: from each query, the distant haystack keys share the weight of the skipped ones."""
+
+    positions: Tensor
+    stands_in: Tensor
+    log_weight: Tensor
+    near: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> Self | None:
+        if not batch.stands_in.any():
+            return None
+        positions, near = batch.positions.contiguous(), batch.length // 2
+        skipped = positions - torch.arange(batch.length, device=positions.device)
+        distant = F.pad(batch.stands_in.cumsum(1), (1, 0)).gather(1, torch.searchsorted(positions, positions - near))
+        return cls(positions, batch.stands_in, torch.log1p(skipped / distant.clamp(min=1)), near)
+
+    def bias(self, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        distant = self.positions[row, query] - self.positions[row, key] > self.near
+        return (distant & self.stands_in[row, key]) * self.log_weight[row, query]
+
+
+@dataclass(frozen=True)
+class Call:
+    """What one layer's attention is to do, passed through the stock layer as a keyword."""
+
+    window: int | None = None
+    crowding: Crowding | None = None
+    documents: Tensor | None = None
+    flash: Callable[..., Tensor] | None = None
+    cache: KeyValues | None = None
+    keys_only: bool = False
+    """Store the keys and values, and leave the layer by `KeysStored`."""
+    queries: Tensor | None = None
+    """The queries' indices among the cached keys. Otherwise they are the last ones."""
+
+
+class KeysStored(Exception):
+    """Ends a stock layer's forward pass once its keys and values are in the cache."""
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float,
+    dropout: float = 0.0,
+    longctx: Call | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    call = longctx or Call(window=sliding_window)
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    if call.cache is not None:
+        key, value = call.cache.extend(key, value) if call.queries is None else call.cache.contents()
+    if call.keys_only:
+        raise KeysStored
+    return attend(query, key, value, call, scale=scaling, dropout_p=dropout).transpose(1, 2), None
+
+
+AttentionInterface.register(IMPLEMENTATION, attention)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    # On CUDA, grouped heads outside the plain half-precision case fall to a kernel with a dense score matrix.
+    if q.is_cuda and (q.dtype == torch.float32 or "attn_mask" in options):
+        k, v = _repeat_heads(q, k), _repeat_heads(q, v)
+    return F.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] != k.shape[1], **options)
+
+
+def _repeat_heads(q: Tensor, x: Tensor) -> Tensor:
+    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tensor:
+    """Pick the cheapest exact way. Tensors are [rows, heads, tokens, width]."""
+    queries, keys = q.shape[2], k.shape[2]
+    window = call.window if call.window is not None and call.window < keys else None
+    whole = queries == keys and call.queries is None
+    if call.crowding is not None and whole and q.is_cuda and not options["dropout_p"]:
+        return flex(q, k, v, call, options["scale"])
+    if call.crowding is not None or call.queries is not None:
+        return _blocked(q, k, v, call, **options)
+    if call.documents is not None:
+        return _by_document(q, k, v, call, **options)
+    if call.flash is not None:
+        reach = (window - 1, 0) if window else (-1, -1)
+        flipped = (x.transpose(1, 2) for x in (q, k, v))
+        out = call.flash(*flipped, options["dropout_p"], options["scale"], causal=True, window_size=reach)
+        return out.transpose(1, 2)
+    if window is not None:
+        banded = window < queries and 2 * window**2 <= _MASK_ELEMENTS
+        return _banded(q, k, v, window, **options) if banded else _blocked(q, k, v, call, **options)
+    if whole or queries == 1:
+        return _sdpa(q, k, v, is_causal=whole, **options)
+    if q.is_cuda:
+        return _sdpa(q, k, v, attn_mask=causal_lower_right(queries, keys), **options)
+    return _blocked(q, k, v, call, **options)
+
+
+def _visible(call: Call, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    visible = key <= query
+    if call.window is not None:
+        visible = visible & (key > query - call.window)
+    if call.documents is not None:
+        visible = visible & (call.documents[row, query] == call.documents[row, key])
+    return visible
+
+
+def _blocked(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tensor:
+    """The general case: a block of queries at a time, over only the keys that the block can see."""
+    keys = k.shape[2]
+    index = torch.arange(keys - q.shape[2], keys, device=q.device) if call.queries is None else call.queries
+    row = torch.arange(len(q), device=q.device)[:, None, None, None]
+    size = max(1, min(_QUERY_BLOCK, _MASK_ELEMENTS // keys))
+    outputs = []
+    for block, query in zip(q.split(size, 2), index.split(size), strict=True):
+        low, high = max(0, int(query[0]) + 1 - (call.window or keys)), int(query[-1]) + 1
+        query, key = query[None, None, :, None], torch.arange(low, high, device=q.device)[None, None, None]
+        mask = _visible(call, row, query, key)
+        if call.crowding is not None:
+            mask = torch.where(mask, call.crowding.bias(row, query, key), -torch.inf).to(q.dtype)
+        outputs.append(_sdpa(block, k[:, :, low:high], v[:, :, low:high], attn_mask=mask, **options))
+    return torch.cat(outputs, 2)
+
+
+def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, **options: Any) -> Tensor:
+    """A sliding window as a batch of blocks, each seeing itself and the one before under one small mask."""
+    rows, heads, queries, _ = q.shape
+    past = k.shape[2] - queries
+    lead = max(0, window - past)  # these queries have less than a window behind them
+    body, padding = queries - lead, -(queries - lead) % window
+
+    def blocks(x: Tensor) -> Tensor:
+        return F.pad(_repeat_heads(q, x), (0, 0, 0, padding)).reshape(rows * heads, -1, window, x.shape[-1])
+
+    k_blocks, v_blocks = (blocks(x[:, :, -body - window :]) for x in (k, v))
+    k_pairs, v_pairs = (torch.cat((x[:, :-1], x[:, 1:]), 2) for x in (k_blocks, v_blocks))
+    band = torch.ones(window, 2 * window, dtype=torch.bool, device=q.device).triu(1).tril(window)
+    out = _sdpa(blocks(q[:, :, lead:]), k_pairs, v_pairs, attn_mask=band, **options)
+    out = out.reshape(rows, heads, -1, v.shape[-1])[:, :, :body]
+    if not lead:
+        return out
+    return torch.cat((attend(q[:, :, :lead], k[:, :, :window], v[:, :, :window], Call(), **options), out), 2)
+
+
+def _by_document(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tensor:
+    """Each document through the fused kernel on its own, which needs no mask at all."""
+    assert call.documents is not None
+    alone, rows = replace(call, documents=None), []
+    for row, documents in enumerate(call.documents):
+        sizes = documents.unique_consecutive(return_counts=True)[1].tolist()
+        pieces = zip(*(x[row : row + 1].split(sizes, 2) for x in (q, k, v)), strict=True)
+        rows.append(torch.cat([attend(qs, ks, vs, alone, **options) for qs, ks, vs in pieces], 2))
+    return torch.cat(rows)
+
+
+@functools.cache
+def _flex_kernels(compiled: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    if compiled:
+        return torch.compile(create_block_mask), torch.compile(flex_attention)
+    return create_block_mask, flex_attention
+
+
+def flex(q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Tensor:
+    """Weighted skips through FlexAttention, which computes the bias inside the kernel."""
+    crowding, length = call.crowding, q.shape[2]
+    assert crowding is not None
+    make_mask, kernel = _flex_kernels(q.is_cuda)
+    mask = make_mask(lambda row, _, query, key: _visible(call, row, query, key), len(q), None, length, length, q.device)
+
+    def biased(score: Tensor, row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score + crowding.bias(row, query, key)
+
+    return kernel(q, k, v, score_mod=biased, block_mask=mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])

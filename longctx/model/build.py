@@ -1,0 +1,87 @@
+"""New and pretrained transformers models."""
+
+import importlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from longctx import files
+from longctx.config.schema import ModelSettings
+from longctx.errors import LongctxError, first_line
+from longctx.runtime import devices
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """transformers and its dependencies report a bad model by many kinds of error."""
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, LongctxError) or devices.is_out_of_memory(error):
+            raise
+        raise LongctxError(f"Cannot {what}: {first_line(error.__cause__ or error)}") from error
+
+
+def import_packages(names: Sequence[str]) -> None:
+    for name in names:
+        with explained(f"import {name}, which model.imports names"):
+            importlib.import_module(name)
+
+
+def new_config(settings: ModelSettings, tokenizer: PreTrainedTokenizerBase | None = None) -> PreTrainedConfig:
+    """The config of a new model. Its vocabulary is the tokenizer's, unless a larger one is stated."""
+    with explained("build the model's config"):
+        stated = json.loads(files.read_text(Path(settings.config_file))) if settings.config_file else {}
+        keys: dict[str, Any] = {"model_type": settings.type, **stated, **settings.config}
+        model_type = keys.pop("model_type")
+        if model_type not in transformers.CONFIG_MAPPING:
+            raise LongctxError(f"Unknown model type {model_type!r}. If a package registers it, add that to model.imports.")
+        usual = AutoConfig.for_model(model_type)
+        for key in settings.config:
+            if not hasattr(usual, key) and key not in ("rope_theta", "partial_rotary_factor", "head_dim"):
+                raise LongctxError(f"model.config.{key} is not a setting of {model_type} models.")
+        keys["max_position_embeddings"] = settings.window
+        if hasattr(usual, "original_max_position_embeddings"):
+            keys.setdefault("original_max_position_embeddings", settings.window)
+        if tokenizer is not None:
+            keys["vocab_size"] = max(len(tokenizer), keys.get("vocab_size", 0))
+            keys |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+            keys["pad_token_id"] = None  # a padding row would never be trained
+        elif settings.tokenizer is None:
+            keys |= {"vocab_size": max(settings.vocab_size, keys.get("vocab_size", 0)), "pad_token_id": None}
+            keys |= {"bos_token_id": None, "eos_token_id": 0}
+        return AutoConfig.for_model(model_type, **keys)
+
+
+def new_model(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
+    torch.manual_seed(seed)
+    with explained(f"build a {config.model_type} model"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+
+
+def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str) -> PreTrainedModel:
+    with explained(f"load the weights of {source}"):
+        model, found = AutoModelForCausalLM.from_pretrained(source, config=config, dtype=dtype, output_loading_info=True)
+    if found["missing_keys"]:
+        raise LongctxError(f"{source} is damaged: it has no weights for {', '.join(sorted(found['missing_keys'])[:3])}.")
+    return model
+
+
+def parameter_counts(model: PreTrainedModel) -> tuple[int, int]:
+    """All parameters, and those outside the embeddings and the output head."""
+    tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    outer = {id(p) for module in (*tables, model.get_output_embeddings()) if module for p in module.parameters()}
+    return sum(p.numel() for p in model.parameters()), sum(p.numel() for p in model.parameters() if id(p) not in outer)
+
+
+def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
+    """The model with no memory behind its weights."""
+    with torch.device("meta"), explained(f"build a {config.model_type} model"):
+        return AutoModelForCausalLM.from_config(config)

@@ -1,0 +1,197 @@
+"""A transformers causal LM, scored and decoded in memory that is linear in length."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from longctx.batch import Batch
+from longctx.config.schema import RuntimeSettings
+from longctx.errors import LongctxError
+from longctx.model import footprint, recurrent
+from longctx.model.attention import IMPLEMENTATION, Call, Crowding
+from longctx.model.cache import KeyValues
+from longctx.model.loss import Objective, Targets, head_forward, score_logits
+from longctx.model.stack import Stack
+from longctx.rope.factors import RopeFactors
+from longctx.rope.geometry import geometry_of, why_not_extensible
+from longctx.rope.rotary import Rotary
+from longctx.runtime import devices
+
+
+class Scores(NamedTuple):
+    loss: Tensor
+    """The objective, summed with the batch's weights."""
+    nll: Tensor
+    """[rows, tokens]: the plain negative log-likelihood of each scored token, and 0 elsewhere."""
+    correct: Tensor
+    """[rows, tokens]: whether a scored token was the model's first choice."""
+
+
+def next_tokens(values: Tensor) -> Tensor:
+    """The one place where labels are shifted: column t now describes the token that t predicts."""
+    return F.pad(values[:, 1:], (0, 1))
+
+
+class LanguageModel(nn.Module):
+    """Takes over `model`, whose config must state the base's RoPE; factors are then installed here."""
+
+    def __init__(self, model: PreTrainedModel, settings: RuntimeSettings | None = None) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.config = model.config
+        self.settings = settings or RuntimeSettings()
+        self.objective = Objective()
+        self.carry_window: int | None = None
+        """Run rows in pieces of this length, carrying a recurrent state from each to the next."""
+        self._no_split_modules = model._no_split_modules  # the units that FSDP shards
+        self._dtype = devices.DTYPES[devices.precision(self.settings)]
+        flash = devices.flash_attention(self.settings)
+        self._flash = None if isinstance(flash, str) or devices.context_parallel_size() > 1 else flash
+        self._softcap = getattr(self.config, "final_logit_softcapping", None)
+        self.eval()
+        self.extensible = why_not_extensible(self.config) is None
+        self.stack: Stack | None = None
+        if self.extensible:
+            if not isinstance(self.rotary, Rotary):
+                local = getattr(self.rotary, "sliding_attention_inv_freq", None)
+                model.base_model.rotary_emb = Rotary(geometry_of(self.config), None if local is None else local.double())
+            self.config._attn_implementation = IMPLEMENTATION
+            if not recurrent.is_recurrent(self.config):
+                self.stack = Stack(model, self.rotary, self.settings)
+        if self.settings.mlp_tile and self.stack is None:
+            raise LongctxError(f"runtime.mlp_tile is not available for {self.config.model_type} models.")
+        self._plain_head = self.extensible or self._head_is_plain()
+        if self._plain_head:
+            head = model.get_output_embeddings()
+            head.forward = functools.partial(head_forward, head)
+
+    @property
+    def rotary(self) -> Rotary:
+        return self.model.base_model.rotary_emb
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def install(self, factors: RopeFactors, short: RopeFactors | None = None) -> None:
+        self.rotary.install(factors, short)
+
+    @torch.no_grad()
+    def _head_is_plain(self) -> bool:
+        """Some families scale or transform the logits, and only their own forward pass knows how."""
+        head, ids = self.model.get_output_embeddings(), torch.arange(4, device=self.device)[None]
+        if type(head) is not nn.Linear or self.model.base_model is self.model:
+            return False
+        hidden = self.model.base_model(input_ids=ids, use_cache=False)[0]
+        stock = self.model(input_ids=ids, use_cache=False).logits.float()
+        fits = hidden.shape[-1] == head.in_features and not self._softcap
+        return fits and torch.allclose(head(hidden.to(head.weight.dtype)).float(), stock, atol=1e-6)
+
+    @contextmanager
+    def _running(self, span: int) -> Iterator[None]:
+        limit = getattr(self.config, "max_position_embeddings", None)
+        if limit and span > limit and not getattr(self.config, "rope_parameters", None) and not recurrent.is_recurrent(self.config):
+            raise LongctxError(f"This {self.config.model_type} model has {limit:,} positions, so it cannot read {span:,}.")
+        if self.extensible:
+            self.rotary.sequence_length = span
+        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            yield
+
+    def _call(self, batch: Batch) -> Call:
+        call = Call(crowding=Crowding.of(batch), documents=batch.documents if batch.documents.any() else None, flash=self._flash)
+        if (call.crowding and not self.extensible) or (call.documents is not None and self.stack is None):
+            raise LongctxError(f"Weighted skips and document isolation do not work in {self.config.model_type} models.")
+        return call
+
+    def recomputes(self, tokens: int) -> bool:
+        """Whether a backward pass over this many tokens uses activation checkpointing."""
+        return footprint.recomputes(self.config, self.settings, tokens, self._dtype.itemsize, devices.total_memory())
+
+    @torch.no_grad()
+    def below_rescaled(self, batch: Batch) -> Tensor | None:
+        """The output of the layers that no factor touches, to pass as `below` for every candidate."""
+        if self.stack is None or not self.stack.first_rescaled:
+            return None
+        batch = batch.to(self.device)
+        with self._running(batch.length):
+            return self.stack.run(self.stack.embed(batch.ids), batch, self._call(batch), range(self.stack.first_rescaled))
+
+    def _features(self, batch: Batch, wanted: Tensor | None, below: Tensor | None = None) -> Tensor:
+        """The head's input at the `wanted` columns, or the logits themselves if the head is not plain."""
+        call = self._call(batch)
+        recompute = torch.is_grad_enabled() and self.recomputes(batch.ids.numel())
+        if self.stack is not None:
+            hidden = self.stack.embed(batch.ids) if below is None else below.clone()
+            layers = range(0 if below is None else self.stack.first_rescaled, self.stack.depth)
+            return self.stack.normalize(self.stack.run(hidden, batch, call, layers, wanted=wanted, recompute=recompute))
+        module = self.model.base_model if self._plain_head else self.model
+        if self.carry_window and batch.length > self.carry_window:
+            features = recurrent.carried(module, batch.ids, self.carry_window)
+        else:
+            if self.training and self.model.supports_gradient_checkpointing and recompute != self.model.is_gradient_checkpointing:
+                (self.model.gradient_checkpointing_enable if recompute else self.model.gradient_checkpointing_disable)()
+            extra: dict[str, Any] = {"longctx": call, "position_ids": batch.positions} if self.extensible else {}
+            features = module(input_ids=batch.ids, use_cache=False, **extra)[0]
+        return features if wanted is None else features[:, wanted]
+
+    def forward(
+        self, batch: Batch, below: Tensor | None = None, shard_of: tuple[int, Tensor, Tensor] | None = None
+    ) -> Scores:
+        """Score the weighted tokens.
+
+        A context-parallel shard comes with `shard_of`: the whole sequence's span, and its labels and
+        weights, which were shifted before it was cut.
+        """
+        batch = batch.to(self.device)
+        span, labels, weights = shard_of or (int(batch.positions.max()) + 1, next_tokens(batch.ids), next_tokens(batch.weights))
+        scored = weights > 0
+        # In training every process must call each layer once, whatever its rows score.
+        wanted = None if self.training or not scored.any() else scored.any(0).nonzero()[:, 0]
+        with self._running(span):
+            features = self._features(batch, wanted, below)[scored if wanted is None else scored[:, wanted]]
+            if self._plain_head:
+                targets = Targets(labels[scored], weights[scored], self.objective, self._softcap)
+                loss, nll, correct = self.model.get_output_embeddings()(features, targets)
+            else:
+                loss, nll, correct = score_logits(features, Targets(labels[scored], weights[scored], self.objective))
+        nll, correct = (x.new_zeros(scored.shape).masked_scatter(scored, x).roll(1, 1) for x in (nll, correct))
+        return Scores(loss, nll, correct)
+
+    def logits(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
+        """[rows, columns, vocabulary]. On a long batch, ask for few columns."""
+        batch = batch.to(self.device)
+        with self._running(int(batch.positions.max()) + 1):
+            features = self._features(batch, wanted)
+            if not self._plain_head:
+                return features.float()
+            logits = self.model.get_output_embeddings()(features).float()
+        return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
+
+    @torch.no_grad()
+    def generate(self, prompt: Tensor, count: int, stop: int | None = None) -> list[int]:
+        """Greedy decoding of up to `count` tokens after a one-dimensional prompt."""
+        batch, total = Batch.of(prompt).to(self.device), len(prompt) + count
+        tokens: list[int] = []
+        with self._running(total):
+            if self.stack is None:
+                mask = {"attention_mask": torch.ones_like(batch.ids)}
+                out = self.model.generate(batch.ids, **mask, max_new_tokens=count, do_sample=False, eos_token_id=stop)
+                return [token for token in out[0, len(prompt) :].tolist() if token != stop]
+            caches = [KeyValues(total, window) for window in self.stack.windows]
+            call, layers = self._call(batch), range(self.stack.depth)
+            for position in range(len(prompt), total):
+                last = torch.tensor([batch.length - 1], device=self.device)
+                hidden = self.stack.run(self.stack.embed(batch.ids), batch, call, layers, wanted=last, caches=caches)
+                token = self.model.get_output_embeddings()(self.stack.normalize(hidden)).argmax(-1)
+                if int(token) == stop:
+                    break
+                tokens.append(int(token))
+                batch = Batch.of(token).to(self.device)
+                batch.positions.fill_(position)
+        return tokens

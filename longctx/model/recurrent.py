@@ -1,0 +1,40 @@
+"""Recurrent models: carrying the state from one window to the next."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+_RECURRENT_TYPES = {"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm", "gla", "gated_deltanet", "delta_net"}
+
+
+def is_recurrent(config: PreTrainedConfig) -> bool:
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return config.model_type in _RECURRENT_TYPES or bool(kinds & {"linear_attention", "mamba"})
+
+
+def _detached(value: Any) -> Any:
+    """A copy of a cache that shares no graph or storage with it: caches are updated in place."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, list | tuple):
+        return type(value)(map(_detached, value))
+    if isinstance(value, dict):
+        return {key: _detached(item) for key, item in value.items()}
+    if "Cache" in type(value).__name__ or type(value).__module__.endswith("cache_utils"):
+        value = copy.copy(value)
+        vars(value).update(_detached(vars(value)))
+    return value
+
+
+def carried(module: Any, ids: Tensor, window: int) -> Tensor:
+    """Run consecutive windows. Each starts from the state that the last one left, with no gradient through it."""
+    outputs, state = [], {}
+    for piece in ids.split(window, 1):
+        output = module(input_ids=piece, use_cache=True, **state)
+        outputs.append(output[0])
+        # The cache's name differs between models and versions, but it goes in under the name it came out by.
+        state = {name: _detached(value) for name, value in list(output.items())[1:2]}
+    return torch.cat(outputs, 1)

@@ -1,0 +1,165 @@
+"""`longctx plan`: each stage's memory and compute from the model's config alone, and what would make it fit."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from longctx.config import recipes, tables
+from longctx.config.recipes import Overrides
+from longctx.config.schema import Recipe
+from longctx.errors import LongctxError
+from longctx.model import build, surgery
+from longctx.model.budget import Budget, Hardware, Phase
+from longctx.pipeline.base import check_extension
+from longctx.pipeline.folder import kind_of, target_of
+from longctx.pipeline.request import Request, ladder
+from longctx.runtime import devices
+from longctx.runtime.devices import GIB
+from longctx.store.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An estimate for one device. Memory is in GiB."""
+
+    memory_gib: float
+    phases: list[tuple[str, Phase]]
+    advice: list[str] = field(default_factory=list)
+    savings: list[str] = field(default_factory=list)
+    """Every `--set` that would lower the peak."""
+
+    @property
+    def peak_gib(self) -> float:
+        return max(phase.peak for _, phase in self.phases) / GIB
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_gib <= self.memory_gib
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = [
+            {"stage": stage, "phase": phase.name, "peak_gib": round(phase.peak / GIB, 3), "flops": phase.flops}
+            | {"parts": {part: round(size / GIB, 3) for part, size in phase.parts.items()}}
+            for stage, phase in self.phases
+        ]
+        worst = max(rows, key=lambda row: row["peak_gib"])  # type: ignore[arg-type,return-value]
+        summary = {"fits": self.fits, "peak_gib": worst["peak_gib"], "parts": worst["parts"], "advice": self.advice}
+        return summary | {"memory_gib": round(self.memory_gib, 2), "estimate": True, "stages": rows}
+
+    def describe(self) -> str:
+        parts = list(self.phases[0][1].parts)
+        lines = [f"{'Estimate, GiB':<23}" + "".join(f"{name:>{len(name) + 2}}" for name in [*parts, "  peak", "  TFLOP"])]
+        for stage, phase in self.phases:
+            cells = "".join(f"{phase.parts[name] / GIB:>{len(name) + 2}.2f}" for name in parts)
+            lines.append(f"{stage + ' ' + phase.name:<23}{cells}{phase.peak / GIB:>8.2f}{phase.flops / 1e12:>9.3g}")
+        verb = "fits" if self.fits else "does not fit"
+        return "\n".join([*lines, f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.", *self.advice])
+
+
+def _phases(recipe: Recipe, budget: Budget, stages: Sequence[str], window: int) -> Iterator[tuple[str, Phase]]:
+    budget, base_window = replace(budget, runtime=recipe.runtime), budget.base_window(recipe.model.window)
+    for stage in stages:
+        length = target_of(stage) or (base_window if stage == "pretrain" else window)
+        settings: Any = recipes.extension_at(recipe, length) if target_of(stage) else getattr(recipe, stage)
+        if hasattr(settings, "search"):
+            yield stage, budget.search(settings.search, base_window if stage == "recover" else length)
+        adopted = stage == "pretrain" and recipe.model.source and not recipe.model.continue_pretraining
+        if not adopted and getattr(settings, "finetune", True):
+            yield stage, budget.training(settings.train, base_window, None if stage == "pretrain" else length)
+        yield stage, budget.gate(length, settings.gate.trials or 20)
+
+
+def _remedies(stages: Sequence[str], hardware: Hardware) -> list[dict[str, Any]]:
+    """Those that leave the result as it is come first."""
+    kinds = list(dict.fromkeys(map(kind_of, stages)))
+    offloads = [{"runtime.offload_cache": True}, {"runtime.offload_activations": True}] if hardware.gpu else []
+    return [
+        {"runtime.checkpointing": True},
+        {"runtime.micro_batch_tokens": 512},
+        {"runtime.mlp_tile": 4096},
+        *offloads,
+        {f"{kind}.train.lora_rank": 16 for kind in kinds if kind != "pretrain"},
+        {f"{kind}.train.window": "weighted" for kind in kinds if kind != "pretrain"} | {"extend.search.window": "weighted"},
+    ]
+
+
+def _flags(changes: Sequence[dict[str, Any]]) -> list[str]:
+    return [f"--set {key}={str(value).lower()}" for change in changes for key, value in change.items()]
+
+
+def estimate(
+    recipe: Recipe, config: PreTrainedConfig, stages: Sequence[str], window: int, hardware: Hardware | None = None
+) -> Plan:
+    hardware = hardware or Hardware.here(recipe.runtime)
+    budget = Budget.of(config, recipe.runtime, hardware)
+
+    def under(changes: Sequence[dict[str, Any]]) -> Plan:
+        table = functools.reduce(recipes.apply_overrides, changes, recipe.model_dump(exclude_unset=True))
+        return Plan(hardware.memory / GIB, list(_phases(tables.validate(Recipe, table, "Recipe"), budget, stages, window)))
+
+    def total(plan: Plan) -> float:
+        return sum(phase.peak for _, phase in plan.phases)
+
+    plan, remedies = under([]), _remedies(stages, hardware)
+    plan = replace(plan, savings=_flags([change for change in remedies if total(under([change])) < total(plan)]))
+    if plan.fits:
+        return plan
+    if not (best := under(remedies)).fits:
+        more = "more devices under FSDP2 (see launch/), a larger one" if hardware.gpu else "more memory"
+        advice = f"No settings make it fit: the estimate stays at {best.peak_gib:.1f} GiB. It needs {more} or a shorter target."
+        return replace(plan, advice=[advice])
+    for change in reversed(remedies.copy()):  # drop each that is not needed, the most intrusive first
+        if under([other for other in remedies if other is not change]).fits:
+            remedies.remove(change)
+    advice = f"By the same estimate it fits, at {under(remedies).peak_gib:.1f} GiB, with: {' '.join(_flags(remedies))}"
+    return replace(plan, advice=[advice])
+
+
+@contextmanager
+def advising(plan: Plan) -> Iterator[None]:
+    """End an out-of-memory error with the plan's advice."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        advice = plan.advice or [f"These lower it: {' '.join(plan.savings)}" if plan.savings else "Try a shorter target."]
+        raise LongctxError(
+            f"Out of memory; the estimated peak was {plan.peak_gib:.1f} of {plan.memory_gib:.1f} GiB. The last snapshot "
+            f"is intact, and runtime settings may change on a resume. {' '.join(advice)}"
+        ) from error
+
+
+def plan_run(
+    recipe: str | Path | None = None,
+    *,
+    model: str | Path | None = None,
+    target: int | str | None = None,
+    gpu_memory: float | None = None,
+    gpus: int = 1,
+    overrides: Overrides = (),
+) -> Plan:
+    """Estimate a recipe, or its extension to one `target`, on this machine or on `gpus` of `gpu_memory` GiB each."""
+    request = Request.build(recipe, model, None, overrides)
+    settings = request.recipe
+    if gpus < 1 or (gpu_memory is not None and not 0 < gpu_memory < 2**20):
+        raise LongctxError("--gpus and --gpu-memory must be positive numbers.")
+    if gpus > 1 and gpu_memory is None and not devices.on_gpu():
+        raise LongctxError("There is no GPU here to take the size from, so --gpus needs --gpu-memory.")
+    build.import_packages(settings.model.imports)
+    source = request.model_source()
+    checkpoint = Checkpoint.open(source, settings.model.window) if source else None
+    config = surgery.reshaped_config(checkpoint.config if checkpoint else build.new_config(settings.model), settings.model)
+    window = getattr(config, "max_position_embeddings", None) or settings.model.window
+    window = checkpoint.manifest.window if checkpoint and checkpoint.manifest.factors else window
+    stages = ladder(settings, window) if target is None else [f"extend-{recipes.length(target, '--target')}"]
+    for length in filter(None, map(target_of, stages)):
+        check_extension(config, window, length)
+    hardware = Hardware.here(settings.runtime) if gpu_memory is None else Hardware.gpus(gpu_memory * GIB, settings.runtime)
+    hardware = replace(hardware, shards=gpus) if gpus > 1 else hardware
+    return estimate(settings, config, stages, max(window, *map(target_of, stages)), hardware)

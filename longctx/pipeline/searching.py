@@ -1,0 +1,135 @@
+"""A stage's search: the model, the text and the snapshots wired to `longctx.search`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from longctx import files
+from longctx.config.schema import GateSettings, SearchSettings
+from longctx.evals import intervals
+from longctx.model.language import LanguageModel
+from longctx.pipeline.fitness import POSITION_BINS, Fitness, SearchWindows
+from longctx.pipeline.folder import SEARCH
+from longctx.pipeline.stage import Stage
+from longctx.rope import baselines
+from longctx.rope.exchange import read_factors
+from longctx.rope.factors import RopeFactors
+from longctx.rope.geometry import Geometry
+from longctx.runtime import console, processes
+from longctx.search.ledger import Ledger
+from longctx.search.run import SEARCHED, Outcome, Problem, most_evaluations, run_search
+from longctx.store.checkpoint import Manifest
+
+BEST_SO_FAR = "best-factors.json"
+
+
+def search_windows(stage: Stage, settings: SearchSettings, gate: GateSettings, span: int) -> SearchWindows:
+    splits = stage.splits
+    return SearchWindows(splits.validation, splits.test, stage.prompter(gate), settings, span, stage.recipe.seed)
+
+
+def _problem(
+    windows: SearchWindows, geometry: Geometry, target: int, rivals: dict[str, RopeFactors], seeds: list[RopeFactors]
+) -> Problem:
+    settings, scale = windows.settings, baselines.usual_scale(geometry, target)
+    if settings.init_factors:
+        seeds = [read_factors(Path(settings.init_factors), geometry, scale), *seeds]
+    select, report = windows.available("select", settings.select_windows), windows.available("report", settings.report_windows)
+    return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed)
+
+
+def extension_problem(windows: SearchWindows, geometry: Geometry, parent: Manifest) -> Problem:
+    target = windows.span
+    rivals = baselines.closed_forms(geometry, target)
+    seeds = [rivals[name] for name in ("PI", "NTK", "YaRN")]
+    if windows.settings.strategy == "memetic":
+        seeds += baselines.critical_family(geometry, target).values()
+    if parent.factors:
+        seeds += baselines.stretched(parent.factors, target / parent.window).values()
+    return _problem(windows, geometry, target, rivals, seeds)
+
+
+def short_problem(windows: SearchWindows, geometry: Geometry, long: RopeFactors, target: int) -> Problem:
+    eased = list(baselines.eased(long).values())
+    return _problem(windows, geometry, target, {"unscaled": eased[0], "long set": long}, [*eased, long])
+
+
+def _comparison(outcome: Outcome) -> list[dict[str, Any]]:
+    """Each method's perplexity on the test windows, and its ratio to the winner's, paired by window."""
+    rows = []
+    for method, results in outcome.report.items():
+        losses, sums, counts = np.split(np.array(results), [1, 1 + POSITION_BINS], axis=1)
+        gaps = losses[:, 0] - np.array(outcome.report[SEARCHED])[:, 0]
+        rows.append(
+            {
+                "method": method,
+                "perplexity": intervals.perplexity(float(losses.mean())),
+                "interval": intervals.perplexity_interval(losses[:, 0].tolist()),
+                "ratio": intervals.perplexity(float(gaps.mean())),
+                "ratio_interval": intervals.perplexity_interval(gaps.tolist()),
+                "windows": len(results),
+                "loss_by_position": np.nan_to_num(sums.sum(0), nan=700, posinf=700).tolist(),
+                "tokens_by_position": counts.sum(0).tolist(),
+            }
+        )
+    return rows
+
+
+def read_search(folder: Path) -> dict[str, Any] | None:
+    remedy = "Move it away and the search is finished again from its snapshots."
+    return files.read_record(folder / SEARCH, remedy) if (folder / SEARCH).exists() else None
+
+
+def search(stage: Stage, load: Callable[[], LanguageModel], windows: SearchWindows, problem: Problem) -> RopeFactors:
+    """Find factors, or return those that this stage has already found."""
+    if done := processes.on_main(lambda: read_search(stage.folder)):
+        return RopeFactors.from_dict(done["factors"])
+    settings = windows.settings
+    console.say(f"{stage.name}: {settings.strategy} search at {windows.span:,} on {windows.kind('fit')} windows")
+    fitness = Fitness(load(), windows)
+    total = 60 * settings.minutes if settings.minutes else most_evaluations(problem, settings)
+    with stage.snapshots("search").resumed() as snapshots:
+        progress = snapshots.progress
+        stage.metrics.rewind("search", -1)  # the replay writes every generation again
+
+        def amount_done() -> float:
+            return sum(entry[0] for entry in progress.state.values()) if settings.minutes else len(progress.state)
+
+        def after_round() -> None:
+            progress.step = len(progress.state)
+            advance(amount_done(), f"{ledger.candidates} candidates")
+            snapshots.safe_point()
+
+        def record(row: dict[str, Any]) -> None:
+            rows.append(row)
+            figures = {key: row[key] for key in ("loss", "seconds", "candidates", "evaluations") if row[key] is not None}
+            stage.metrics.log("search", row["generation"], figures)
+            best = min(rows, key=lambda each: np.inf if each["loss"] is None else each["loss"])["best"]
+            processes.on_main(lambda: files.write_record(stage.folder / BEST_SO_FAR, best))
+
+        rows: list[dict[str, Any]] = []
+        ledger = Ledger(fitness, progress.state, after_round)
+        with console.progress("search, at most", total, amount_done()) as advance:
+            outcome = run_search(ledger, problem, settings, record)
+        snapshots.save()
+    result = {
+        "strategy": settings.strategy,
+        "length": windows.span,
+        "factors": outcome.factors.to_dict(),
+        "winner": outcome.winner,
+        "baselines": {name: factors.to_dict() for name, factors in problem.baselines.items()},
+        "windows": {pool: windows.kind(pool) for pool in windows.corpora},
+        "positions": min(settings.confirm_positions, windows.span - 1),
+        "selection": {name: loss if np.isfinite(loss) else None for name, loss in outcome.selection.items()},
+        "results": _comparison(outcome),
+        "history": outcome.history,
+        "seconds": ledger.seconds,
+        "candidates": ledger.candidates,
+        "notes": outcome.notes,
+    }
+    processes.on_main(lambda: files.write_record(stage.folder / SEARCH, result))
+    scores = ", ".join(f"{row['method']} {row['perplexity']:.4g}" for row in result["results"])  # type: ignore[attr-defined]
+    console.say(f"{stage.name}: kept the {outcome.winner} factors" + (f". Test perplexity: {scores}" if scores else ""))
+    return outcome.factors

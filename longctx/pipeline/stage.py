@@ -1,0 +1,67 @@
+"""What a stage works with, and how it writes its checkpoint."""
+
+import time
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from longctx.config.schema import GateSettings, Recipe
+from longctx.config.suites import load_suite
+from longctx.data.needles import Prompter
+from longctx.data.splits import Splits
+from longctx.metrics import Metrics
+from longctx.pipeline.folder import CHECKPOINT, STATE
+from longctx.pipeline.request import stage_settings
+from longctx.runtime import devices, processes
+from longctx.store.checkpoint import Checkpoint, Manifest, save_checkpoint
+from longctx.store.snapshots import Snapshots
+from longctx.store.verdict import Verdict
+
+
+@dataclass
+class Stage:
+    name: str
+    folder: Path
+    recipe: Recipe
+    splits: Splits
+    metrics: Metrics = field(default_factory=Metrics)
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.splits.tokenizer
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return processes.on_main((self.folder / CHECKPOINT).exists)
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint.open(self.folder / CHECKPOINT)
+
+    def prompter(self, gate: GateSettings) -> Prompter:
+        """Search and training plant the same kind of needle that the gate will ask for."""
+        return Prompter(self.tokenizer, load_suite(gate.suite), gate.chat)
+
+    def snapshots(self, phase: str) -> Snapshots:
+        runtime = self.recipe.runtime
+        return Snapshots(self.folder / STATE, phase, devices.new_accelerator(runtime), runtime)
+
+    def manifest(self, parent: Checkpoint, retrieval: bool = False, **changes: Any) -> Manifest:
+        """The parent's manifest, moved on by this stage."""
+        before = parent.manifest
+        verdict = Verdict.read(Path(parent.source).parent) if before.files else None
+        if verdict and verdict.checkpoint_digest != parent.digest:
+            verdict = None
+        step = {"stage": before.stage, "window": before.window, "source": None if before.files else parent.source}
+        if verdict:
+            step |= {"gate": verdict.summary(), "passed": verdict.passed, "accepted_failed_gate": verdict.accepted}
+        moved = replace(before, stage=self.name, parent=parent.source, lineage=[*before.lineage, step])
+        retrieval = retrieval or before.trained_on_retrieval
+        return replace(moved, trained_on_retrieval=retrieval, settings=stage_settings(self.recipe, self.name), **changes)
+
+    def save(self, model: PreTrainedModel, manifest: Manifest) -> None:
+        processes.on_main(lambda: save_checkpoint(self.folder / CHECKPOINT, model, self.tokenizer, manifest))

@@ -1,0 +1,1 @@
+"""A run's plots and its HTML page."""

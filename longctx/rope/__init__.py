@@ -1,0 +1,1 @@
+"""Rescale factors, their closed forms, and the rotary embedding that applies them."""

@@ -1,0 +1,65 @@
+"""Closed-form factors: what a search starts from and has to beat."""
+
+import math
+
+import numpy as np
+
+from longctx.rope.factors import RopeFactors
+from longctx.rope.geometry import Geometry
+
+
+def usual_scale(geometry: Geometry, target: int) -> float:
+    """LongRoPE's attention scale."""
+    return math.sqrt(1 + math.log(target / geometry.window) / math.log(geometry.window))
+
+
+def _pair_that_turns(geometry: Geometry, turns: float) -> float:
+    """The fractional index of the pair that makes this many turns in the base's window."""
+    return geometry.pairs * math.log(geometry.window / (2 * math.pi * turns)) / math.log(geometry.theta)
+
+
+def _yarn(geometry: Geometry, ratio: float) -> RopeFactors:
+    low = max(math.floor(_pair_that_turns(geometry, 32)), 0)
+    high = min(math.ceil(_pair_that_turns(geometry, 1)), 2 * geometry.pairs - 1)
+    ramp = np.clip((np.arange(geometry.pairs) - low) / max(high - low, 0.001), 0, 1)
+    return RopeFactors(tuple(np.maximum(1, 1 / (1 - ramp * (1 - 1 / ratio)))), 1 + 0.1 * math.log(ratio))
+
+
+def closed_forms(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
+    """Each as transformers computes it, attention scale included."""
+    ratio = target / geometry.window
+    return {
+        "unscaled": RopeFactors.identity(geometry.pairs),
+        "PI": RopeFactors((ratio,) * geometry.pairs),
+        "NTK": RopeFactors(tuple(ratio ** np.linspace(0, 1, geometry.pairs))),
+        "YaRN": _yarn(geometry, ratio),
+    }
+
+
+def critical_family(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
+    """LongRoPE2's shapes: s or 2s from a critical pair on, and a geometric rise up to it."""
+    ratio, family = target / geometry.window, {}
+    for turns in (1, 3, 10):
+        critical = min(max(math.ceil(_pair_that_turns(geometry, turns)), 1), max(geometry.pairs - 1, 1))
+        rise = np.minimum(np.arange(geometry.pairs) / critical, 1)
+        for multiple in (1, 2):
+            factors = RopeFactors.nearest(rise * math.log(multiple * ratio), usual_scale(geometry, target))
+            family[f"critical {critical}, {multiple}s"] = factors
+    return family
+
+
+def stretched(parent: RopeFactors, ratio: float) -> dict[str, RopeFactors]:
+    """An extended model's factors carried to a window `ratio` times as long."""
+    logs = np.log(parent.factors)
+    share = logs / max(logs[-1], 1e-9)
+    shapes = {"in proportion": share, "early": np.minimum(2 * share, 1), "evenly": np.ones_like(share)}
+    return {
+        f"parent stretched {name}": RopeFactors.nearest(logs + shape * math.log(ratio), parent.attention_scale)
+        for name, shape in shapes.items()
+    }
+
+
+def eased(long: RopeFactors) -> dict[str, RopeFactors]:
+    """Seeds for the short set: the long factors, taken part of the way back to 1."""
+    logs = np.log(long.factors)
+    return {f"eased to {power}": RopeFactors.nearest(power * logs, long.attention_scale) for power in (0, 0.5, 0.9)}

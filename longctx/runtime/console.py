@@ -1,0 +1,55 @@
+"""Progress on stderr: a bar on a terminal, a line now and then in a log."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+_LINE_EVERY_SECONDS = 20
+
+
+def is_first_process() -> bool:
+    """By the launcher's variable, so that printing needs no torch."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _console() -> Console:
+    quiet = not is_first_process()
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+
+
+def say(message: str) -> None:
+    _console().print(message)
+
+
+@contextmanager
+def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[[float, str], None]]:
+    """Yield a function that takes the amount done so far and a short remark."""
+    console = _console()
+    started = printed = time.monotonic()
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TextColumn("ETA"),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[remark]}", markup=False),
+    )
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+    task = bar.add_task(label, total=total, completed=done, remark="")
+
+    def update(now_done: float, remark: str) -> None:
+        nonlocal printed
+        bar.update(task, completed=now_done, remark=remark)
+        now = time.monotonic()
+        if not console.is_terminal and now - printed >= _LINE_EVERY_SECONDS and now_done > done:
+            printed = now
+            left = timedelta(seconds=round(max(0, total - now_done) * (now - started) / (now_done - done)))
+            console.print(f"{label}: {min(1, now_done / total):.0%}, ETA {left}  {remark}")
+
+    with bar if console.is_terminal else nullcontext():
+        yield update

@@ -1,0 +1,125 @@
+"""What the hardware can do. A setting that it cannot honour is refused, never ignored."""
+
+import functools
+import importlib.util
+import os
+import resource
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+
+from longctx.config.schema import RuntimeSettings
+from longctx.errors import LongctxError, first_line
+from longctx.runtime import processes
+
+GIB = 1024**3
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def device() -> torch.device:
+    found: torch.device = processes.state().device
+    return found if found.type == "cuda" else torch.device("cpu")
+
+
+def on_gpu() -> bool:
+    return device().type == "cuda"
+
+
+def precision(settings: RuntimeSettings) -> str:
+    if settings.precision != "auto":
+        return settings.precision
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if launched in DTYPES:
+        return launched
+    return "bf16" if on_gpu() and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+
+
+@functools.cache
+def _import_flash() -> Callable[..., torch.Tensor] | str:
+    try:
+        from flash_attn import flash_attn_func
+    except Exception as error:  # a build for another torch fails with any kind of error
+        return f"flash-attn does not import: {first_line(error)}"
+    return flash_attn_func
+
+
+def flash_attention(settings: RuntimeSettings) -> Callable[..., torch.Tensor] | str:
+    """flash-attn's kernel, or the reason that SDPA runs instead."""
+    if settings.attention == "sdpa":
+        return "as set"
+    if not on_gpu():
+        return "flash-attn needs a CUDA device"
+    return "flash-attn needs bf16 or fp16" if precision(settings) == "fp32" else _import_flash()
+
+
+def check(settings: RuntimeSettings) -> str:
+    """Refuse what cannot run here, and describe what will."""
+    flash = flash_attention(settings)
+    if settings.attention == "flash" and isinstance(flash, str):
+        raise LongctxError(f"runtime.attention is flash, but {flash}. Set it to auto.")
+    needs_gpu = {
+        "runtime.precision=fp16": precision(settings) == "fp16",
+        "runtime.offload_activations": settings.offload_activations,
+        "runtime.offload_cache": settings.offload_cache,
+        "runtime.pin_memory": settings.pin_memory,
+        "FSDP": os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true",
+        "Context parallelism": context_parallel_size() > 1,
+    }
+    for name, asked in needs_gpu.items():
+        if asked and not on_gpu():
+            raise LongctxError(f"{name} needs a CUDA device, and this process has none. Turn it off to use the CPU.")
+    fsdp2 = needs_gpu["FSDP"] and os.environ.get("FSDP_VERSION") == "2"
+    if (needs_gpu["FSDP"] or needs_gpu["Context parallelism"]) and not (fsdp2 and processes.count() > 1):
+        raise LongctxError("Sharding and context parallelism need FSDP version 2 and several processes. See launch/.")
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
+        raise LongctxError("DeepSpeed is not supported. Launch with DDP or FSDP2; see launch/.")
+    if settings.offload_activations and settings.checkpointing is False:
+        raise LongctxError("runtime.offload_activations needs runtime.checkpointing, which is set to false.")
+    name = torch.cuda.get_device_name(device()) if on_gpu() else f"CPU, {torch.get_num_threads()} threads"
+    attention = f"SDPA ({flash})" if isinstance(flash, str) else "flash-attn"
+    return f"{processes.count()} x {name}; {precision(settings)}; attention by {attention}"
+
+
+def context_parallel_size() -> int:
+    return int(os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1"))
+
+
+def new_accelerator(settings: RuntimeSettings, **options: Any) -> Accelerator:
+    """An Accelerator with nothing prepared. Each phase has its own, so its snapshots hold only its own state."""
+    # The precision lives in a process-wide singleton, and a program may run recipes that differ in it.
+    AcceleratorState._reset_state()
+    mixed = precision(settings).replace("fp32", "no")
+    return Accelerator(cpu=not on_gpu(), mixed_precision=mixed, **options)
+
+
+@functools.cache
+def total_memory() -> int:
+    """Bytes on this process's device, within a container's limit."""
+    if on_gpu():
+        return int(torch.cuda.get_device_properties(device()).total_memory)
+    cgroup = Path("/sys/fs/cgroup/memory.max")
+    limit = cgroup.read_text().strip() if cgroup.exists() else "max"
+    return int(min(psutil.virtual_memory().total, float("inf") if limit == "max" else int(limit)))
+
+
+def peak_memory() -> int:
+    if on_gpu():
+        return torch.cuda.max_memory_allocated(device())
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def usage() -> dict[str, float]:
+    figures = {"peak_memory_gib": round(peak_memory() / GIB, 3)}
+    if on_gpu() and importlib.util.find_spec("pynvml"):
+        figures["gpu_utilization"] = torch.cuda.utilization(device())
+    return figures
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)

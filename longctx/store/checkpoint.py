@@ -1,0 +1,143 @@
+"""A checkpoint: an immutable transformers folder plus `longctx.json`."""
+
+import functools
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from longctx import files
+from longctx.config.schema import RuntimeSettings
+from longctx.errors import LongctxError
+from longctx.model import build
+from longctx.model.language import LanguageModel
+from longctx.rope import geometry as rope
+from longctx.rope.factors import RopeFactors
+from longctx.runtime import devices
+
+MANIFEST = "longctx.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    stage: str
+    window: int
+    base_window: int
+    parent: str | None = None
+    lineage: list[dict[str, Any]] = field(default_factory=list)
+    """Each stage that led here, oldest first, with its gate's result and any override."""
+    factors: RopeFactors | None = None
+    short_factors: RopeFactors | None = None
+    base_positions: dict[str, Any] = field(default_factory=dict)
+    """The base's RoPE keys. `config.json` holds the scaled ones, so stock transformers never runs it unscaled."""
+    trained_on_retrieval: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        record = files.read_record(folder / MANIFEST)
+        try:
+            sets = {key: record[key] and RopeFactors.from_dict(record[key]) for key in ("factors", "short_factors")}
+            return cls(**(record | sets))
+        except (KeyError, TypeError) as error:
+            raise LongctxError(f"{folder / MANIFEST} is damaged. Restore it from a copy.") from error
+
+
+@functools.cache
+def _damaged(folder: Path, expected: tuple[tuple[str, str], ...], _stamps: tuple[Any, ...]) -> list[str]:
+    return files.damaged_files(folder, dict(expected))
+
+
+def _verify(folder: Path, manifest: Manifest) -> None:
+    """Weights are hashed once in a process, unless they change on disk."""
+    stamps = tuple((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(folder.iterdir()))
+    if broken := _damaged(folder, tuple(manifest.files.items()), stamps):
+        raise LongctxError(
+            f"Checkpoint {folder} is damaged: {', '.join(broken)} is missing or has changed. Restore it from a copy "
+            "or, in a run, move the checkpoint folder away and it is written again from the snapshots."
+        )
+
+
+def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
+    with build.explained(f"load the tokenizer of {source}"):
+        tokenizer = AutoTokenizer.from_pretrained(source)
+    if not tokenizer.encode("text", add_special_tokens=False):  # with no files, some classes build an empty one
+        raise LongctxError(f"{source} has no tokenizer files.")
+    return tokenizer
+
+
+def load_config(source: str) -> PreTrainedConfig:
+    path = Path(source)
+    if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
+        raise LongctxError(f"No checkpoint at {source}.")
+    if path.is_dir() and not (path / "config.json").exists():
+        raise LongctxError(f"{source} is not a checkpoint or a run folder: it has no config.json.")
+    with build.explained(f"read the config of {source}" if path.exists() else f"find {source} here or on the hub"):
+        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A longctx checkpoint, or any transformers folder or hub id seen as one."""
+
+    source: str
+    config: PreTrainedConfig
+    """With the base's RoPE; the manifest's factors apply on top of it."""
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, source: str | Path, usual_window: int = 2048) -> Self:
+        folder = Path(source)
+        if (folder / MANIFEST).exists():
+            manifest = Manifest.read(folder)
+            _verify(folder, manifest)
+            config = load_config(str(source))
+            return cls(str(source), rope.with_positions(config, manifest.base_positions) if manifest.factors else config, manifest)
+        config = load_config(str(source))
+        window = getattr(config, "max_position_embeddings", None) or usual_window
+        return cls(str(source), config, Manifest("base", window, window))
+
+    @functools.cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return load_tokenizer(self.source)
+
+    @property
+    def digest(self) -> str:
+        return files.digest(self.manifest.files or self.source)
+
+    def weights(self, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
+        """The stock model on the CPU, without the factors."""
+        return build.load_model(self.source, self.config, dtype)
+
+    def load(self, settings: RuntimeSettings | None = None, two_sets: bool = False) -> LanguageModel:
+        """For scoring and decoding: frozen, on this process's device, under the long factors as it would be served."""
+        settings = settings or RuntimeSettings()
+        dtype = devices.DTYPES[devices.precision(settings)] if devices.on_gpu() else torch.float32
+        model = LanguageModel(self.weights(dtype), settings).requires_grad_(False).to(devices.device())
+        if two_sets and self.manifest.short_factors is None:
+            raise LongctxError(f"{self.source} has no short factor set. The recover stage makes one.")
+        if self.manifest.factors:
+            model.install(self.manifest.factors, self.manifest.short_factors if two_sets else None)
+        return model
+
+
+def save_checkpoint(
+    folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, extras: Sequence[Path] = ()
+) -> None:
+    """`model.config` states the base's RoPE; the saved config has the factors composed in."""
+    with files.atomic(folder) as partial, build.explained(f"write {folder}"):
+        model.save_pretrained(partial)
+        tokenizer.model_max_length = manifest.window
+        tokenizer.save_pretrained(partial)
+        if manifest.factors:
+            rope.scaled_config(model.config, manifest.window, manifest.factors).save_pretrained(partial)
+        record = asdict(manifest) | {"base_positions": rope.position_settings(model.config), "files": files.inventory(partial)}
+        files.write_record(partial / MANIFEST, record)
+        for extra in extras:
+            shutil.copyfile(extra, partial / extra.name)

@@ -1,0 +1,59 @@
+"""A gate's result. What was not run has not passed."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from longctx import files
+from longctx.errors import LongctxError
+
+VERDICT = "verdict.json"
+_REMEDY = "Move it away and the gate is run again."
+
+
+@dataclass(frozen=True)
+class Verdict:
+    stage: str
+    checkpoint_digest: str
+    window: int
+    suite: str
+    suite_version: int
+    haystack: str
+    min_accuracy: float
+    results: list[dict[str, Any]]
+    """For each length: `length`, `trials`, `correct`, `accuracy` and `interval`."""
+    control: dict[str, Any]
+    trials: list[dict[str, Any]]
+    failures: list[str]
+    gated: bool = True
+    """False for a model that is only measured: an adopted one, or a baseline without RoPE."""
+    accepted: bool = False
+    """A failure that the user overrode."""
+    notes: list[str] = field(default_factory=list)
+    windows: dict[str, str] = field(default_factory=dict)
+    """The kind of window that the search and the training used."""
+    perplexity: dict[str, float] = field(default_factory=dict)
+    seconds: float = 0.0
+    peak_memory_gib: float = 0.0
+    finished: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.results) and not (self.gated and self.failures)
+
+    def summary(self) -> str:
+        return "; ".join(f"{self.suite} {r['correct']}/{r['trials']} at {r['length']:,}" for r in self.results)
+
+    def write(self, folder: Path) -> None:
+        files.write_record(folder / VERDICT, {"passed": self.passed, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        if not (folder / VERDICT).exists():
+            return None
+        record = files.read_record(folder / VERDICT, _REMEDY)
+        record.pop("passed", None)
+        try:
+            return cls(**record)
+        except TypeError as error:
+            raise LongctxError(f"{folder / VERDICT} is damaged. {_REMEDY}") from error
