@@ -83,13 +83,11 @@ def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> No
         return as_json({"stages": rows})
     lines, notes = [], []
     for stage in found:
-        verdict, state = stage.verdict, str(stage.state)
-        if verdict is None:
-            lines.append((stage.name, state, "", "", ""))
+        if (verdict := stage.verdict) is None:
+            lines.append((stage.name, str(stage.state), "", "", ""))
             continue
-        state += " (accepted)" if verdict.accepted else "" if verdict.gated else " (measured only)"
         interval = _interval(verdict.results[-1]["interval"], ".2f")
-        lines.append((stage.name, state, verdict.summary().replace("; ", "\n"), interval, str(timedelta(seconds=round(verdict.seconds)))))
+        lines.append((stage.name, verdict.outcome, verdict.summary().replace("; ", "\n"), interval, str(timedelta(seconds=round(verdict.seconds)))))
         notes += [f"{stage.name}: {failure}." for failure in verdict.failures] + verdict.notes
         if measured := verdict.perplexity:
             notes.append(

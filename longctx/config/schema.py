@@ -130,6 +130,8 @@ class WindowSettings(Settings):
     """Real tokens in a skip window."""
     skip_chunks: Annotated[int, Field(ge=2)] = 4
     """The pieces that a skip window is cut into."""
+    skip_layout: Literal["even", "tail"] = "even"
+    """`even` pieces are all scored. With `tail`, half the tokens are one last piece, and only its end is scored."""
 
 
 class TrainSettings(WindowSettings):
@@ -242,6 +244,8 @@ class SearchSettings(WindowSettings):
     """Steps that each of them takes. With 0 the search is evolution alone."""
     step_size: Annotated[float, Field(gt=0)] = 0.1
     """The first step's size in log-factor."""
+    polish_steps: Whole | None = None
+    """`memetic` steps at true length after a search on skips. Unset takes up to 30 within `minutes`, else none."""
     racing: bool = True
     """Drop the worse half of the `memetic` candidates each time the windows seen double."""
     patience: Positive = 3

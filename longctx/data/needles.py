@@ -77,5 +77,6 @@ class Prompter:
         order = rng.permutation(np.repeat(np.arange(suite.keys), suite.values)).tolist()
         needles = [encode(self.tokenizer, chains[index].pop(0)) for index in order]
         question = _fill(suite.question, **subject) + self._before_answer + _fill(suite.answer_prefix, **subject)
-        tail, answered = (encode(self.tokenizer, text) for text in (question, f"{question} {', '.join(expected)}"))
+        # The full stop is part of the answer: a model that is never taught it goes on with more digits.
+        tail, answered = (encode(self.tokenizer, text) for text in (question, f"{question} {', '.join(expected)}."))
         return Task(self._head, needles, order.index(0), tail, answered[len(tail) :], expected)

@@ -37,15 +37,21 @@ def window_starts(corpora: Sequence[Corpus], length: int, stride: int | None = N
     return [(corpus, start) for _, corpus, start in sorted(ranked, key=lambda item: item[0])]
 
 
-def _skips(count: int, total: int, chunks: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _skips(count: int, total: int, shape: WindowSettings, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """For each of `count` tokens: how many positions were skipped before it, and whether it is worth scoring."""
     if not total:
         return np.zeros(count, np.int64), np.ones(count, bool)
+    chunks, token = shape.skip_chunks, np.arange(count)
+    if shape.skip_layout == "tail":
+        # An unbroken recent context, after an even sample of all that lies before it.
+        spread = (np.arange(1, chunks) + rng.random(chunks - 1) - 0.5) * total / chunks
+        before = np.concatenate([[0], spread, [total]]).astype(np.int64)
+        return before[np.minimum(2 * token * chunks // max(count - 1, 1), chunks)], token >= count * 3 // 4
     before = np.concatenate([[0], np.sort(rng.integers(0, total + 1, chunks - 2)), [total]])
     # Counted from the end, so that the last token always lies at the end of the span.
-    chunk = chunks - 1 - np.arange(count)[::-1] * chunks // count
+    chunk = chunks - 1 - token[::-1] * chunks // count
     # Just after a gap a token has no context, and its loss says nothing about the positions.
-    settled = (chunk == 0) | (np.arange(count) - np.searchsorted(chunk, chunk) >= count // chunks // 8)
+    settled = (chunk == 0) | (token - np.searchsorted(chunk, chunk) >= count // chunks // 8)
     return before[chunk], settled
 
 
@@ -67,7 +73,7 @@ def cut_window(
     if count < 1:
         raise LongctxError(f"A window of {tokens} tokens is too short: its prompt alone takes {tokens - count}.")
     corpus.require(count, f"a window of {tokens:,}")
-    skipped, settled = _skips(count, span - tokens, shape.skip_chunks, rng)
+    skipped, settled = _skips(count, span - tokens, shape, rng)
     # The text skips as the positions do, or as far as the corpus allows: it is never repeated.
     slack = min(span - tokens, len(corpus) - count)
     index = min(start, len(corpus) - count - slack) + np.arange(count) + skipped * slack // max(span - tokens, 1)

@@ -1,4 +1,4 @@
-"""A transformers causal LM, scored and decoded in memory that is linear in length."""
+"""A transformers causal LM, scored in memory that is linear in length."""
 
 import functools
 from collections.abc import Iterator
@@ -15,7 +15,6 @@ from longctx.config.schema import RuntimeSettings
 from longctx.errors import LongctxError
 from longctx.model import footprint, recurrent
 from longctx.model.attention import IMPLEMENTATION, Call, Crowding
-from longctx.model.cache import KeyValues
 from longctx.model.loss import Objective, Targets, head_forward, score_logits
 from longctx.model.stack import Stack
 from longctx.rope.factors import RopeFactors
@@ -54,6 +53,7 @@ class LanguageModel(nn.Module):
         flash = devices.flash_attention(self.settings)
         self._flash = None if isinstance(flash, str) or devices.context_parallel_size() > 1 else flash
         self._softcap = getattr(self.config, "final_logit_softcapping", None)
+        self._stock_recomputes = False
         self.eval()
         self.extensible = why_not_extensible(self.config) is None
         self.stack: Stack | None = None
@@ -94,7 +94,8 @@ class LanguageModel(nn.Module):
         return fits and torch.allclose(head(hidden.to(head.weight.dtype)).float(), stock, atol=1e-6)
 
     @contextmanager
-    def _running(self, span: int) -> Iterator[None]:
+    def running(self, span: int) -> Iterator[None]:
+        """Set the precision, and the factor set for a sequence of `span` positions."""
         limit = getattr(self.config, "max_position_embeddings", None)
         if limit and span > limit and not getattr(self.config, "rope_parameters", None) and not recurrent.is_recurrent(self.config):
             raise LongctxError(f"This {self.config.model_type} model has {limit:,} positions, so it cannot read {span:,}.")
@@ -103,7 +104,7 @@ class LanguageModel(nn.Module):
         with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
             yield
 
-    def _call(self, batch: Batch) -> Call:
+    def call_for(self, batch: Batch) -> Call:
         call = Call(crowding=Crowding.of(batch), documents=batch.documents if batch.documents.any() else None, flash=self._flash)
         if (call.crowding and not self.extensible) or (call.documents is not None and self.stack is None):
             raise LongctxError(f"Weighted skips and document isolation do not work in {self.config.model_type} models.")
@@ -119,12 +120,12 @@ class LanguageModel(nn.Module):
         if self.stack is None or not self.stack.first_rescaled:
             return None
         batch = batch.to(self.device)
-        with self._running(batch.length):
-            return self.stack.run(self.stack.embed(batch.ids), batch, self._call(batch), range(self.stack.first_rescaled))
+        with self.running(batch.length):
+            return self.stack.run(self.stack.embed(batch.ids), batch, self.call_for(batch), range(self.stack.first_rescaled))
 
     def _features(self, batch: Batch, wanted: Tensor | None, below: Tensor | None = None) -> Tensor:
         """The head's input at the `wanted` columns, or the logits themselves if the head is not plain."""
-        call = self._call(batch)
+        call = self.call_for(batch)
         recompute = torch.is_grad_enabled() and self.recomputes(batch.ids.numel())
         if self.stack is not None:
             hidden = self.stack.embed(batch.ids) if below is None else below.clone()
@@ -134,8 +135,10 @@ class LanguageModel(nn.Module):
         if self.carry_window and batch.length > self.carry_window:
             features = recurrent.carried(module, batch.ids, self.carry_window)
         else:
-            if self.training and self.model.supports_gradient_checkpointing and recompute != self.model.is_gradient_checkpointing:
-                (self.model.gradient_checkpointing_enable if recompute else self.model.gradient_checkpointing_disable)()
+            if recompute and self.model.supports_gradient_checkpointing and not self._stock_recomputes:
+                self._stock_recomputes = True
+                # transformers renamed this method during version 5.
+                getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)()
             extra: dict[str, Any] = {"longctx": call, "position_ids": batch.positions} if self.extensible else {}
             features = module(input_ids=batch.ids, use_cache=False, **extra)[0]
         return features if wanted is None else features[:, wanted]
@@ -153,7 +156,7 @@ class LanguageModel(nn.Module):
         scored = weights > 0
         # In training every process must call each layer once, whatever its rows score.
         wanted = None if self.training or not scored.any() else scored.any(0).nonzero()[:, 0]
-        with self._running(span):
+        with self.running(span):
             features = self._features(batch, wanted, below)[scored if wanted is None else scored[:, wanted]]
             if self._plain_head:
                 targets = Targets(labels[scored], weights[scored], self.objective, self._softcap)
@@ -166,32 +169,9 @@ class LanguageModel(nn.Module):
     def logits(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
         """[rows, columns, vocabulary]. On a long batch, ask for few columns."""
         batch = batch.to(self.device)
-        with self._running(int(batch.positions.max()) + 1):
+        with self.running(int(batch.positions.max()) + 1):
             features = self._features(batch, wanted)
             if not self._plain_head:
                 return features.float()
             logits = self.model.get_output_embeddings()(features).float()
         return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
-
-    @torch.no_grad()
-    def generate(self, prompt: Tensor, count: int, stop: int | None = None) -> list[int]:
-        """Greedy decoding of up to `count` tokens after a one-dimensional prompt."""
-        batch, total = Batch.of(prompt).to(self.device), len(prompt) + count
-        tokens: list[int] = []
-        with self._running(total):
-            if self.stack is None:
-                mask = {"attention_mask": torch.ones_like(batch.ids)}
-                out = self.model.generate(batch.ids, **mask, max_new_tokens=count, do_sample=False, eos_token_id=stop)
-                return [token for token in out[0, len(prompt) :].tolist() if token != stop]
-            caches = [KeyValues(total, window) for window in self.stack.windows]
-            call, layers = self._call(batch), range(self.stack.depth)
-            for position in range(len(prompt), total):
-                last = torch.tensor([batch.length - 1], device=self.device)
-                hidden = self.stack.run(self.stack.embed(batch.ids), batch, call, layers, wanted=last, caches=caches)
-                token = self.model.get_output_embeddings()(self.stack.normalize(hidden)).argmax(-1)
-                if int(token) == stop:
-                    break
-                tokens.append(int(token))
-                batch = Batch.of(token).to(self.device)
-                batch.positions.fill_(position)
-        return tokens

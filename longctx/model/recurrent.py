@@ -33,7 +33,9 @@ def carried(module: Any, ids: Tensor, window: int) -> Tensor:
     """Run consecutive windows. Each starts from the state that the last one left, with no gradient through it."""
     outputs, state = [], {}
     for piece in ids.split(window, 1):
-        output = module(input_ids=piece, use_cache=True, **state)
+        # The model overwrites the incoming state, which the backward pass still needs.
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach() if x.requires_grad else x.clone(), lambda x: x):
+            output = module(input_ids=piece, use_cache=True, **state)
         outputs.append(output[0])
         # The cache's name differs between models and versions, but it goes in under the name it came out by.
         state = {name: _detached(value) for name, value in list(output.items())[1:2]}

@@ -34,6 +34,8 @@ class Stack:
         self.local = [window is not None and rotary.local_frequencies is not None for window in self.windows]
         self.first_rescaled = self.local.index(False) if False in self.local else 0
         self.depth = len(self.windows)
+        self.close_gaps = True
+        """At true length a local layer never sees across a skip, so it is given positions without gaps."""
         if settings.mlp_tile:
             for layer in self.base.layers:
                 layer.mlp.forward = functools.partial(_tiled, layer.mlp.forward, settings.mlp_tile)
@@ -60,8 +62,7 @@ class Stack:
         """Pass `hidden`, which may be overwritten, through `layers`. Return its `wanted` columns, or all."""
         contiguous = batch.positions[:, :1] + torch.arange(batch.length, device=hidden.device)
         for index in layers:
-            # A local layer would never see across a gap, so for it the gaps are closed.
-            positions = contiguous if self.local[index] else batch.positions
+            positions = contiguous if self.local[index] and self.close_gaps else batch.positions
             window = self.windows[index]
             own = replace(call, window=window, crowding=None if window else call.crowding)
             cache = caches[index] if caches else None
@@ -101,5 +102,7 @@ class Stack:
     ) -> Tensor:
         """The last layer: keys and values everywhere, but queries and the MLP only at `wanted`."""
         call = replace(call, cache=cache or KeyValues(hidden.shape[1]))
+        assert call.cache is not None
+        queries = wanted + call.cache.length
         self._chunked(index, hidden, positions, replace(call, keys_only=True))
-        return self._layer(index, hidden[:, wanted], positions[:, wanted], replace(call, queries=wanted))
+        return self._layer(index, hidden[:, wanted], positions[:, wanted], replace(call, queries=queries))

@@ -13,6 +13,7 @@ from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals import retrieval
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
+from longctx.model.decode import Decoder
 from longctx.pipeline import session
 from longctx.pipeline.folder import resolve_checkpoint
 from longctx.runtime import console
@@ -57,7 +58,7 @@ def evaluate_retrieval(
     examiner = retrieval.Examiner(Prompter(checkpoint.tokenizer, wording, chat), seed, haystack)
     planned, done = retrieval.plan_trials(wording, exact, trials), list[dict[str, Any]]()
     examiner.prompt(planned[wording.control_trials])
-    examiner.run_all(checkpoint.load(recipe.runtime, two_sets).generate, planned, done)
+    examiner.run_all(Decoder(checkpoint.load(recipe.runtime, two_sets)), planned, done)
     results, control = retrieval.tally(done)
     threshold = wording.min_accuracy if min_accuracy is None else min_accuracy
     failures = retrieval.failures(results, control, threshold)

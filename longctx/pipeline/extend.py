@@ -19,7 +19,7 @@ def check_search(stage: Stage, base: Base) -> None:
     check_extension(base.config, base.window, target)
     windows = searching.search_windows(stage, settings.search, settings.gate, target)
     searching.extension_problem(windows, geometry_of(base.config), base.manifest)
-    for pool in windows.corpora:
+    for pool in ("fit", "validate", "select", "report"):
         windows.batch(pool, 0)
 
 

@@ -18,22 +18,23 @@ from longctx.search.ledger import Job, Pool
 POSITION_BINS = 16
 _HELD_OUT = 1 / 3
 _CACHE_SHARE = 0.1
+_GOLDEN = 0.618034
 
 
 class SearchWindows:
-    """The four pools. Fitting has its own documents of the validation split; stopping and choosing share the rest."""
+    """The pools. Fitting has its own documents of the validation split; stopping and choosing share the rest."""
 
     def __init__(
         self, validation: Corpus, test: Corpus, prompter: Prompter, settings: SearchSettings, span: int, seed: int
     ) -> None:
         self.prompter, self.settings, self.span, self.seed = prompter, settings, span, seed
         fit, held = validation.divide(_HELD_OUT, ("fitted", "held-out"))
-        self.corpora: dict[Pool, Corpus] = {"fit": fit, "validate": held, "select": held, "report": test}
+        self.corpora: dict[Pool, Corpus] = {"fit": fit, "validate": held, "select": held, "report": test, "polish": fit}
         self.starts = {pool: [start for _, start in window_starts([c], span)] for pool, c in self.corpora.items()}
         # A perplexity window never repeats text, so where the text cannot fill one, skips stand in.
         skips = settings if settings.window != "full" else settings.model_copy(update={"window": "weighted"})
         fitted = settings if self.starts["fit"] and self.starts["validate"] else skips
-        self.shapes: dict[Pool, WindowSettings] = {"fit": fitted, "validate": fitted}
+        self.shapes: dict[Pool, WindowSettings] = {"fit": fitted, "validate": fitted, "polish": FULL if self.starts["polish"] else skips}
         for pool in ("select", "report"):
             wanted = settings.confirm or settings.window == "full"
             self.shapes[pool] = FULL if wanted and self.starts[pool] else skips
@@ -49,7 +50,7 @@ class SearchWindows:
         """Its weights make the model's summed loss the fitness."""
         settings, corpus, shape, starts = self.settings, self.corpora[pool], self.shapes[pool], self.starts[pool]
         rng = np.random.default_rng([self.seed, list(self.corpora).index(pool), window])
-        final = pool in ("select", "report")
+        final = pool in ("select", "report", "polish")
         fitness = "perplexity" if pool == "report" else settings.fitness
         count, rows = 1 if final and shape.window == "full" else settings.rows, []
         for index in range(window * count, (window + 1) * count):
@@ -57,8 +58,12 @@ class SearchWindows:
                 start = int(rng.integers(max(len(corpus) - self.span, 0) + 1))
             else:  # stopping takes its windows from the end, and choosing from the start
                 start = starts[(-1 - index if pool == "validate" else index) % len(starts)]
+            span = self.span
+            if shape.window != "full" and shape.skip_layout == "tail" and span > shape.skip_tokens:
+                # Only a tail's end is scored, so the ends are spread over the target, as perplexity's tokens are.
+                span -= int((span - shape.skip_tokens) * ((0.2 + index * _GOLDEN) % 1))
             task = self.prompter.task(rng, for_gate=False) if fitness != "perplexity" else None
-            rows.append(cut_window(corpus, start, self.span, rng, shape, task))
+            rows.append(cut_window(corpus, start, span, rng, shape, task))
         batch = Batch.stack(rows).sampled(settings.confirm_positions if final else settings.positions)
         text, answer = batch.weights * ~batch.answer, batch.answer.float()
         shares = {"perplexity": (1, 0), "needle": (0, 1), "both": (1, settings.needle_weight)}[fitness]

@@ -44,6 +44,11 @@ def order(stage: str) -> tuple[int, int]:
     return KINDS.index(kind_of(stage)), target_of(stage)
 
 
+def read_search(folder: Path) -> dict[str, Any] | None:
+    remedy = "Move it away and the search is finished again from its snapshots."
+    return files.read_record(folder / SEARCH, remedy) if (folder / SEARCH).exists() else None
+
+
 def lock(folder: Path) -> FileLock:
     """Take the folder's lock. The system releases it when the process dies, however it dies."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,8 @@ from typing import Any
 from longctx.config.schema import GateSettings
 from longctx.evals import retrieval
 from longctx.evals.retrieval import Examiner, Trial
-from longctx.pipeline.searching import read_search
+from longctx.model.decode import Decoder
+from longctx.pipeline.folder import read_search
 from longctx.pipeline.stage import Stage
 from longctx.runtime import console, devices, processes
 from longctx.store.verdict import Verdict
@@ -62,7 +63,7 @@ def gate(
             if name not in measured:
                 measured[name] = measure()
                 after_round()
-        examiner.run_all(checkpoint.load(stage.recipe.runtime).generate, trials, done, after_round)
+        examiner.run_all(Decoder(checkpoint.load(stage.recipe.runtime)), trials, done, after_round)
         snapshots.save()
     results, control = retrieval.tally(done)
     stage.metrics.rewind("gate", -1)

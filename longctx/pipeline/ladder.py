@@ -128,7 +128,7 @@ class _Run:
         reasons = "; ".join(verdict.failures)
         if verdict.passed:
             warning = f" Warning: {reasons}." if reasons else ""
-            console.say(f"{name} {'passed' if verdict.gated else 'measured'}: {verdict.summary()}.{warning}")
+            console.say(f"{name} {verdict.outcome}: {verdict.summary()}.{warning}")
         elif accept or verdict.accepted:
             processes.on_main(lambda: replace(verdict, accepted=True).write(self.folder.path / name))
             console.say(f"{name} failed its gate ({reasons}), and goes on because that was accepted.")

@@ -11,7 +11,7 @@ from longctx.config.schema import GateSettings, SearchSettings
 from longctx.evals import intervals
 from longctx.model.language import LanguageModel
 from longctx.pipeline.fitness import POSITION_BINS, Fitness, SearchWindows
-from longctx.pipeline.folder import SEARCH
+from longctx.pipeline.folder import SEARCH, read_search
 from longctx.pipeline.stage import Stage
 from longctx.rope import baselines
 from longctx.rope.exchange import read_factors
@@ -23,6 +23,7 @@ from longctx.search.run import SEARCHED, Outcome, Problem, most_evaluations, run
 from longctx.store.checkpoint import Manifest
 
 BEST_SO_FAR = "best-factors.json"
+_POLISH_STEPS = 30
 
 
 def search_windows(stage: Stage, settings: SearchSettings, gate: GateSettings, span: int) -> SearchWindows:
@@ -37,7 +38,9 @@ def _problem(
     if settings.init_factors:
         seeds = [read_factors(Path(settings.init_factors), geometry, scale), *seeds]
     select, report = windows.available("select", settings.select_windows), windows.available("report", settings.report_windows)
-    return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed)
+    polish = settings.strategy == "memetic" and windows.kind("fit") != "full" == windows.kind("polish")
+    steps = _POLISH_STEPS * bool(settings.minutes and settings.confirm) if settings.polish_steps is None else settings.polish_steps
+    return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed, steps * polish)
 
 
 def extension_problem(windows: SearchWindows, geometry: Geometry, parent: Manifest) -> Problem:
@@ -75,11 +78,6 @@ def _comparison(outcome: Outcome) -> list[dict[str, Any]]:
             }
         )
     return rows
-
-
-def read_search(folder: Path) -> dict[str, Any] | None:
-    remedy = "Move it away and the search is finished again from its snapshots."
-    return files.read_record(folder / SEARCH, remedy) if (folder / SEARCH).exists() else None
 
 
 def search(stage: Stage, load: Callable[[], LanguageModel], windows: SearchWindows, problem: Problem) -> RopeFactors:

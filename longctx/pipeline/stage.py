@@ -18,7 +18,6 @@ from longctx.pipeline.request import stage_settings
 from longctx.runtime import devices, processes
 from longctx.store.checkpoint import Checkpoint, Manifest, save_checkpoint
 from longctx.store.snapshots import Snapshots
-from longctx.store.verdict import Verdict
 
 
 @dataclass
@@ -52,13 +51,9 @@ class Stage:
 
     def manifest(self, parent: Checkpoint, retrieval: bool = False, **changes: Any) -> Manifest:
         """The parent's manifest, moved on by this stage."""
-        before = parent.manifest
-        verdict = Verdict.read(Path(parent.source).parent) if before.files else None
-        if verdict and verdict.checkpoint_digest != parent.digest:
-            verdict = None
+        before, verdict = parent.manifest, parent.verdict
         step = {"stage": before.stage, "window": before.window, "source": None if before.files else parent.source}
-        if verdict:
-            step |= {"gate": verdict.summary(), "passed": verdict.passed, "accepted_failed_gate": verdict.accepted}
+        step |= verdict.lineage_entry() if verdict else {}
         moved = replace(before, stage=self.name, parent=parent.source, lineage=[*before.lineage, step])
         retrieval = retrieval or before.trained_on_retrieval
         return replace(moved, trained_on_retrieval=retrieval, settings=stage_settings(self.recipe, self.name), **changes)

@@ -11,9 +11,9 @@ from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.pipeline import extend, session
 from longctx.pipeline.base import Base, check_extension
-from longctx.pipeline.folder import SEARCH
+from longctx.pipeline.folder import SEARCH, read_search
 from longctx.pipeline.request import Request, refuse_changes, stage_settings
-from longctx.pipeline.searching import BEST_SO_FAR, read_search
+from longctx.pipeline.searching import BEST_SO_FAR
 from longctx.pipeline.stage import Stage
 from longctx.runtime import console, processes
 from longctx.store.checkpoint import MANIFEST, Checkpoint, Manifest, save_checkpoint

@@ -6,7 +6,7 @@ decisions about time are also the same in a replay, and in every process.
 """
 
 import math
-import time
+from time import perf_counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +15,7 @@ from longctx import files
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import processes
 
-Pool = Literal["fit", "validate", "select", "report"]
+Pool = Literal["fit", "validate", "select", "report", "polish"]
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,9 @@ class Ledger:
         return len(self._candidates)
 
     def _timed(self, job: Job) -> list[float]:
-        started = time.perf_counter()
+        started = perf_counter()
         result = self._score(job)
-        return [(time.perf_counter() - started) / processes.count(), *result]
+        return [(perf_counter() - started) / processes.count(), *result]
 
     def run(self, jobs: Sequence[Job]) -> list[list[float]]:
         keys = [files.digest([job.factors.to_dict(), job.pool, job.window, job.gradient]) for job in jobs]

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from deap import tools
 
 from longctx.config.schema import SearchSettings
 from longctx.rope.factors import RopeFactors
-from longctx.search.ledger import Job, Ledger, OutOfTime
+from longctx.search.ledger import Job, Ledger, OutOfTime, Pool
 from longctx.search.population import Generation, fittest, seeded
 
 _HEADROOM = 4
@@ -49,13 +50,13 @@ class _Memetic:
             running, dropped = running[:survivors], running[survivors:] + dropped
             windows = min(2 * windows, self.settings.windows)
 
-    def descend(self, elites: Sequence[RopeFactors], size: float) -> list[RopeFactors]:
+    def descend(self, elites: Sequence[RopeFactors], size: float, steps: int, pool: Pool = "fit") -> list[RopeFactors]:
         """Projected Adam, on a new window each step. The later steps are averaged, which removes most of their noise."""
         paths, momentum = [[_genes(elite)] for elite in elites], np.zeros((len(elites), 1))
         sizes = size * np.append(np.ones(len(elites[0].factors)), _SCALE_STEP)
-        for step in range(1, self.settings.gradient_steps + 1):
+        for step in range(1, steps + 1):
             window = self.settings.windows + self._steps
-            results = self.ledger.run([Job(self.candidate(path[-1]), "fit", window, gradient=True) for path in paths])
+            results = self.ledger.run([Job(self.candidate(path[-1]), pool, window, gradient=True) for path in paths])
             if not all(results):
                 self.gradients_fit = False
                 break
@@ -94,7 +95,7 @@ def memetic(
             if generation:
                 size = settings.step_size * _STEP_DECAY ** min(generation - 1, 5)
                 if settings.gradient_steps and search.gradients_fit:
-                    population = search.descend(population[: settings.elites], size) + population
+                    population = search.descend(population[: settings.elites], size, settings.gradient_steps) + population
                     note = "" if search.gradients_fit else "Gradients do not fit in memory, so evolution goes on alone."
                 with seeded(seed, generation):
                     population += search.breed(population, size)
@@ -108,3 +109,11 @@ def memetic(
         lowest = min(lowest, loss)
         if stale >= settings.patience:
             return
+
+
+def polished(ledger: Ledger, start: RopeFactors, settings: SearchSettings, ratio: float, steps: int) -> list[RopeFactors]:
+    """Gradient steps at true length, which skip windows only estimate. Empty if not one step fits in time or memory."""
+    search = _Memetic(ledger, settings, ratio)
+    with suppress(OutOfTime):
+        search.descend([start], settings.step_size, steps, "polish")
+    return search.walkers

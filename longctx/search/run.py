@@ -12,13 +12,14 @@ from longctx.rope.factors import RopeFactors
 from longctx.runtime import console
 from longctx.search.genetic import genetic
 from longctx.search.ledger import Job, Ledger, OutOfTime
-from longctx.search.memetic import memetic
+from longctx.search.memetic import memetic, polished
 from longctx.search.population import Generation
 
 SEARCHED = "searched"
 _FINALISTS = 2
 _MOST_FOR_COMPARING = 0.5
-_LEAST_FOR_EVOLVING = 0.3
+_LEAST_FOR_SEARCHING = 0.3
+_EVOLVING_BEFORE_POLISH = 0.3
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Problem:
     select_windows: int
     report_windows: int
     seed: int = 0
+    polish_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def _fit_to_budget(ledger: Ledger, problem: Problem, budget: float) -> tuple[int
     select, report, methods = problem.select_windows, problem.report_windows, len(problem.baselines)
 
     def cost() -> float:
-        return ledger.seconds * ((methods + _FINALISTS) * select - 1 + (methods + 1) * report)
+        return ledger.seconds * ((methods + _FINALISTS + bool(problem.polish_steps)) * select - 1 + (methods + 1) * report)
 
     while cost() > _MOST_FOR_COMPARING * budget and (select > 1 or report > 2):
         select, report = (select - 1, report) if select > max(1, report - 2) or report <= 2 else (select, report - 1)
@@ -66,7 +68,7 @@ def most_evaluations(problem: Problem, settings: SearchSettings) -> int:
     if settings.strategy == "genetic":
         return comparing + settings.windows * (settings.population + settings.generations * (mutations + crossovers))
     generation = settings.elites * settings.gradient_steps + 2 * (mutations + crossovers + settings.windows)
-    return comparing + 2 * len(problem.seeds) + settings.generations * generation
+    return comparing + problem.polish_steps + 2 * len(problem.seeds) + settings.generations * generation
 
 
 def evolve(ledger: Ledger, problem: Problem, settings: SearchSettings) -> Iterator[Generation]:
@@ -89,11 +91,13 @@ def run_search(
 ) -> Outcome:
     """`record` is given each generation's row of the history as it ends."""
     select, report, notes = problem.select_windows, problem.report_windows, []
+    end = math.inf
     if settings.minutes:
         budget = 60 * settings.minutes
         select, report, reserve = _fit_to_budget(ledger, problem, budget)
-        ledger.limit = max(budget - reserve, ledger.seconds + _LEAST_FOR_EVOLVING * budget)
-        if ledger.limit + reserve > 1.05 * budget:
+        end = max(budget - reserve, ledger.seconds + _LEAST_FOR_SEARCHING * budget)
+        ledger.limit = ledger.seconds + (end - ledger.seconds) * (_EVOLVING_BEFORE_POLISH if problem.polish_steps else 1)
+        if end + reserve > 1.05 * budget:
             notes.append(f"The smallest comparison takes about {reserve / 60:.1f} minutes, so the budget is overrun.")
             console.say(notes[-1])
     generations, history = [], []
@@ -111,7 +115,16 @@ def run_search(
     ledger.limit = math.inf
 
     entrants = {**problem.baselines, **{f"finalist {i}": each for i, each in enumerate(_finalists(generations), 1)}}
+    before = ledger.seconds
     selection = dict(zip(entrants, ledger.losses(list(entrants.values()), "select", select), strict=True))
+    if problem.polish_steps:
+        ledger.limit = end + ledger.seconds - before  # the selection's time was already set aside
+        found = polished(ledger, entrants[min(selection, key=selection.__getitem__)], settings, problem.ratio, problem.polish_steps)
+        ledger.limit = math.inf
+        for factors in found:
+            entrants["polished"], (selection["polished"],) = factors, ledger.losses(found, "select", select)
+        if not found:
+            notes.append("No gradient step at true length fitted in the memory and time, so the finalists stand as they are.")
     name = min(selection, key=selection.__getitem__)
     if not math.isfinite(selection[name]):
         raise LongctxError("No factors gave a finite loss. Try --set runtime.precision=fp32.")

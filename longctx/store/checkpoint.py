@@ -19,6 +19,7 @@ from longctx.model.language import LanguageModel
 from longctx.rope import geometry as rope
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import devices
+from longctx.store.verdict import Verdict
 
 MANIFEST = "longctx.json"
 
@@ -110,6 +111,12 @@ class Checkpoint:
     @property
     def digest(self) -> str:
         return files.digest(self.manifest.files or self.source)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The gate result beside this checkpoint, if it is about these very files."""
+        found = Verdict.read(Path(self.source).parent) if self.manifest.files else None
+        return found if found and found.checkpoint_digest == self.digest else None
 
     def weights(self, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
         """The stock model on the CPU, without the factors."""

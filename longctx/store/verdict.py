@@ -44,6 +44,15 @@ class Verdict:
     def summary(self) -> str:
         return "; ".join(f"{self.suite} {r['correct']}/{r['trials']} at {r['length']:,}" for r in self.results)
 
+    @property
+    def outcome(self) -> str:
+        if self.passed:
+            return "passed" if self.gated else "measured"
+        return "failed, accepted" if self.accepted else "failed"
+
+    def lineage_entry(self) -> dict[str, Any]:
+        return {"gate": self.summary(), "outcome": self.outcome, "accepted_failed_gate": self.accepted}
+
     def write(self, folder: Path) -> None:
         files.write_record(folder / VERDICT, {"passed": self.passed, **asdict(self)})
 

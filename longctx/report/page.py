@@ -1,0 +1,38 @@
+"""One HTML page with its pictures inside it, and the same pictures as files."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+
+from longctx import files
+from longctx.report import plots
+
+_SECTIONS = (
+    (plots.retrieval, "Retrieval by length and depth", "Each gate's trials at true length: right answers over trials."),
+    (
+        plots.perplexity_by_length,
+        "Perplexity by length",
+        "Test text, with the weights that the search saw, before that stage's fine-tuning. Each point is the mean up "
+        "to that length. Weighted windows estimate a length from fewer tokens; full windows are the true length.",
+    ),
+    (plots.perplexity_by_position, "Perplexity by position", "The same windows. A model that uses its window stays level."),
+    (plots.factors, "Factors", "How many times slower each rotary pair turns than in the base, beside the closed forms."),
+    (plots.search_progress, "Search", "One point a generation."),
+    (plots.training, "Training", "Passkey accuracy here is on held-out windows of the training kind. The gate is the proof."),
+    (plots.short_inputs, "Short inputs", "The default export serves the long set at every length."),
+)
+
+
+def write_page(title: str, stages: plots.Stages, folder: Path) -> Path:
+    sections = []
+    for draw, heading, caption in _SECTIONS:
+        picture, encoded = folder / f"{draw.__name__.replace('_', '-')}.png", None
+        if figure := draw(stages):
+            with files.atomic(picture) as partial:
+                figure.savefig(partial, format="png", dpi=120)
+            encoded = base64.b64encode(picture.read_bytes()).decode()
+        sections.append({"heading": heading, "caption": caption, "picture": encoded})
+    template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
+    files.write_text(folder / "report.html", template.render(title=title, stages=stages, sections=sections))
+    return folder / "report.html"

@@ -1,0 +1,86 @@
+import json
+import os
+import signal
+from types import SimpleNamespace
+
+import pytest
+from support import TINY_RECIPE, prose
+
+from longctx.cli import main
+from longctx.data.readers import Document
+from longctx.data.tokenizer import train_tokenizer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """No test reads or writes the user's caches, or reaches a tracker's server."""
+    root = tmp_path_factory.mktemp("cache")
+    os.environ.update(LONGCTX_CACHE=str(root), WANDB_CONFIG_DIR=str(root), WANDB_DATA_DIR=str(root), NETRC=str(root / "no"))
+    os.environ.update(WANDB_CACHE_DIR=str(root), WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
+    os.environ.pop("WANDB_API_KEY", None)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return train_tokenizer([Document("prose", [prose(0, 4000) + " What is the pass key? Remember it." * 200])], 400)
+
+
+@pytest.fixture(scope="session")
+def books(tmp_path_factory):
+    root = tmp_path_factory.mktemp("books")
+    for offset, split in enumerate(["train", "validation", "test"]):
+        (root / split).mkdir()
+        for index in range(3):
+            (root / split / f"{index}.txt").write_text(prose(10 * offset + index, 900))
+    return root
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    path = tmp_path_factory.mktemp("recipe") / "tiny.toml"
+    path.write_text(TINY_RECIPE)
+    return path
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, recipe, books):
+    """A whole run of the tiny recipe. Tests that change it copy it first."""
+    import longctx
+
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    longctx.run(recipe, data=books, run_dir=folder)
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line, in this process."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        parsed = json.loads(out) if "--json" in arguments and out else None
+        return SimpleNamespace(code=stop.value.code, out=out, err=err, json=parsed)
+
+    return call
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Send this process a signal when a phase reaches a step."""
+    from longctx.store.snapshots import Snapshots
+
+    real = Snapshots.safe_point
+
+    def arm(stage, phase, step, number=signal.SIGINT):
+        def safe_point(self, force=False):
+            if (self.folder.parent.name, self.phase, self.progress.step) == (stage, phase, step):
+                monkeypatch.setattr(Snapshots, "safe_point", real)
+                signal.raise_signal(number)
+            real(self, force)
+
+        monkeypatch.setattr(Snapshots, "safe_point", safe_point)
+
+    return arm

@@ -1,0 +1,128 @@
+import copy
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+from support import checkpoint_of, prose, stock
+
+import longctx
+from longctx.config.suites import load_suite
+from longctx.config.tables import bundled_names
+from longctx.data.needles import Prompter
+from longctx.evals import retrieval
+from longctx.evals.intervals import perplexity_interval, proportion_interval
+from longctx.evals.retrieval import Examiner, Trial
+
+SUITES = bundled_names("eval")
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+
+
+def accuracy(tokenizer, suite, answer):
+    """The score of a model that maps the prompt's text to `answer`'s."""
+    examiner, done = Examiner(Prompter(tokenizer, load_suite(suite)), 0), []
+
+    def generate(prompt, count, _stop):
+        return tokenizer.encode(answer(tokenizer.decode(prompt)))[:count]
+
+    examiner.run_all(generate, retrieval.plan_trials(examiner.prompter.suite, [600]), done)
+    results, control = retrieval.tally(done)
+    assert control["correct"] == 0
+    return results[0]["accuracy"]
+
+
+def first_number(text):
+    return " " + "".join(re.findall(r"\d+", text)[:1])
+
+
+def reader(text):
+    """Solves every bundled suite from the prompt's words alone."""
+    body, question = text.rsplit("\n", 1)
+    if "variables" in question:
+        chain = re.findall(r"\d+", question)[:1]
+        for name, source in re.findall(r"Set (\w+) = (\w+)", body):
+            chain += [name] * (source == chain[-1])
+        return " " + ", ".join(chain[1:])
+    found = re.findall(r"(\w+) is (\d+)", body)
+    return " " + " and ".join(value for name, value in found if name in question)
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_e1_a_reader_scores_1_and_an_echo_0(tokenizer, suite):
+    assert accuracy(tokenizer, suite, reader) == 1
+    assert accuracy(tokenizer, suite, lambda prompt: prompt) == 0
+
+
+def test_e5_the_first_number_passes_passkey_and_fails_multikey(tokenizer):
+    assert accuracy(tokenizer, "passkey", first_number) == 1
+    assert accuracy(tokenizer, "multikey", first_number) < 0.5
+
+
+@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("chat", [False, True])
+def test_e2_the_prompt_and_the_answer_total_the_stated_tokens(tokenizer, suite, chat):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template, tokenizer.bos_token, tokenizer.add_bos_token = TEMPLATE, "<|endoftext|>", True
+    seen = []
+    examiner = Examiner(Prompter(tokenizer, load_suite(suite), chat), 0)
+    examiner.run(lambda prompt, count, _: seen.extend([prompt, count]) or [], Trial(4001, 0, 0.5))
+    prompt, count = seen
+    assert len(prompt) + count == 4001 and count < 40
+    assert tokenizer.decode(prompt).startswith("<user>" if chat else "<|endoftext|>")
+    assert ("<assistant>The" in tokenizer.decode(prompt)) == chat
+
+
+@pytest.mark.parametrize(
+    ("answer", "right"), [(" 48213.", True), ("48213", True), (": **48213**", True), (" 482130", False), (" 4821", False), (" 1 48213", False)]
+)
+def test_e3_decoded_text_is_compared(answer, right):
+    assert retrieval.is_correct(load_suite("passkey"), answer, ["48213"]) == right
+
+
+def test_depths_are_spread_evenly(tokenizer):
+    examiner = Examiner(Prompter(tokenizer, load_suite("passkey")), 0)
+    for trial in retrieval.plan_trials(examiner.prompter.suite, [5000], 5)[3:]:
+        prompt, task = examiner.prompt(trial)
+        text = tokenizer.decode(prompt)
+        assert text.index(task.expected[0]) / len(text) == pytest.approx(trial.index / 4, abs=0.03)
+
+
+def test_gate_keys_never_appear_in_training(tokenizer):
+    prompter, rng = Prompter(tokenizer, load_suite("passkey").model_copy(update={"digits": 4})), np.random.default_rng(0)
+    gate, training = ({prompter.task(rng, for_gate).expected[0] for _ in range(600)} for for_gate in (True, False))
+    assert not gate & training
+
+
+def test_a_gate_needs_its_accuracy_and_a_failing_control():
+    suite = load_suite("passkey")
+    assert (suite.trials_at(256_000), suite.trials_at(2_048_000), suite.min_accuracy) == (20, 10, 0.9)
+    rows = [{"length": 9, "trials": 20, "correct": n, "accuracy": n / 20} for n in (18, 17)]
+    assert retrieval.failures(rows[:1], {"correct": 0}, 0.9) == []
+    assert len(retrieval.failures(rows, {"correct": 1}, 0.9)) == 2
+
+
+def test_effective_length_is_relative_to_the_shortest():
+    rows = [{"length": 2**i, "accuracy": a} for i, a in enumerate([0.8, 0.75, 0.68, 0.6])]
+    assert retrieval.effective_length(rows) == 4
+    assert retrieval.effective_length(rows[:1]) is None
+
+
+def test_intervals():
+    assert proportion_interval(20, 20) == [0.8316, 1.0] and proportion_interval(5, 10) == [0.1871, 0.8129]
+    assert perplexity_interval([1.0, 2.0, 3.0]) == pytest.approx([math.exp(2 - 2.4841), math.exp(2 + 2.4841)], rel=1e-3)
+
+
+def test_perplexity_is_stock_transformers_own(tmp_path, tokenizer):
+    model, text = stock(), prose(0, 90)
+    checkpoint, ids = checkpoint_of(tmp_path / "model", model, tokenizer), torch.tensor([*tokenizer.encode(text), 0])
+    (tmp_path / "a.txt").write_text(text)
+    for stride in (None, 7):
+        windows = ids.unfold(0, 32, stride or 32)
+        (row,) = longctx.evaluate_perplexity(checkpoint, tmp_path / "a.txt", lengths=[32], stride=stride)["results"]
+        assert row["tokens"] == 31 * len(windows)
+        assert row["perplexity"] == pytest.approx(model(windows, labels=windows).loss.exp().item(), rel=1e-5)
+    (row,) = longctx.evaluate_perplexity(checkpoint, tmp_path / "a.txt", max_windows=2, positions=5)["results"]
+    assert (row["tokens"], row["sampled_positions"]) == (10, 5)
+    with pytest.raises(longctx.LongctxError, match=rf"has {len(ids)} tokens.* needs 4,000"):
+        longctx.evaluate_perplexity(checkpoint, tmp_path / "a.txt", lengths=["4k"])
