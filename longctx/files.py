@@ -100,7 +100,9 @@ def inventory(folder: Path) -> dict[str, str]:
 
 def damaged_files(folder: Path, expected: Mapping[str, str]) -> list[str]:
     """The files of an `inventory` that are now missing or different."""
-    return [name for name, sha in expected.items() if not (folder / name).is_file() or file_digest(folder / name) != sha]
+    return [
+        name for name, sha in expected.items() if not (folder / name).is_file() or file_digest(folder / name) != sha
+    ]
 
 
 def bundled(name: str) -> Path:

@@ -15,7 +15,9 @@ from longctx.data.tokenizer import train_tokenizer
 def isolated(tmp_path_factory):
     """No test reads or writes the user's caches, or reaches a tracker's server."""
     root = tmp_path_factory.mktemp("cache")
-    os.environ.update(LONGCTX_CACHE=str(root), WANDB_CONFIG_DIR=str(root), WANDB_DATA_DIR=str(root), NETRC=str(root / "no"))
+    os.environ.update(
+        LONGCTX_CACHE=str(root), WANDB_CONFIG_DIR=str(root), WANDB_DATA_DIR=str(root), NETRC=str(root / "no")
+    )
     os.environ.update(WANDB_CACHE_DIR=str(root), WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
     os.environ.pop("WANDB_API_KEY", None)
 

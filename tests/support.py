@@ -38,7 +38,15 @@ FAMILIES = {
     },
 }  # fmt: skip
 LAYERWISE = [family for family in FAMILIES if family != "qwen3_next"]
-MAMBA = {"hidden_size": 32, "num_hidden_layers": 2, "num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 8, "chunk_size": 16}
+MAMBA = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_heads": 4,
+    "head_dim": 16,
+    "n_groups": 1,
+    "state_size": 8,
+    "chunk_size": 16,
+}
 
 # A model this small retrieves nothing, so its gates ask for nothing. These runs test the machinery;
 # test_smoke.py has the real gates.
@@ -65,7 +73,10 @@ search = { windows = 1, generations = 1, gradient_steps = 1, report_windows = 0 
 gate = { trials = 2, min_accuracy = 0.0 }
 """  # noqa: E501
 
-_WORDS = "the a ship sailed over under harbour café captain said and then night morning came went slowly naïve sea".split()  # noqa: SIM905
+_WORDS = (  # noqa: SIM905
+    "the a ship sailed over harbour café captain said and naïve sea "
+    "Find pass key hidden in this text The is Remember it What"  # so that a trained tokenizer keeps the prompts short
+).split()
 
 
 def prose(seed, words):

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-import zstandard
 from support import prose
 
 from longctx import LongctxError
@@ -59,7 +58,7 @@ SAVED_AS = {
     "plain": ("", {}, str.encode),
     "windows": ("", {}, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
     "gzip": (".gz", {}, lambda text: gzip.compress(text.encode())),
-    "zstd": (".zst", {}, lambda text: zstandard.compress(text.encode())),
+    "zstd": (".zst", {}, lambda text: pa.compress(text.encode(), "zstd", asbytes=True)),
     "latin-1": ("", {"encoding": "latin-1"}, lambda text: text.encode("latin-1")),
     "utf-16": ("", {"encoding": "utf-16"}, lambda text: text.encode("utf-16")),
 }
@@ -123,7 +122,7 @@ def test_token_ids_with_a_loss_mask(tmp_path, tokenizer):
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2 is not valid CSV"),
         ("a.jsonl", b'{"text": 5}', "holds int"),
         ("a.txt.gz", gzip.compress(b"the ship " * 99)[:-9], "Cannot read"),
-        ("a.txt.zst", zstandard.compress(prose(0, 99).encode())[:-9], "Cannot read"),
+        ("a.txt.zst", pa.compress(prose(0, 99).encode(), "zstd", asbytes=True)[:-9], "Cannot read"),
         ("a.parquet", b"not parquet", "Cannot read"),
         ("a.npy", b"not numpy", "not a readable"),
         ("a.txt", b" \n", "Too little text"),
@@ -178,7 +177,10 @@ def test_i1_pg19_streams_the_parquet_copy(monkeypatch, tokenizer):
 @pytest.mark.parametrize(
     ("error", "message"),
     [
-        (RuntimeError("Dataset scripts are no longer supported, but found pg19.py"), "deepmind/pg19 is a script data set"),
+        (
+            RuntimeError("Dataset scripts are no longer supported, but found pg19.py"),
+            "deepmind/pg19 is a script data set",
+        ),
         (ConnectionError("Couldn't reach it"), "the hub did not serve it: Couldn't reach it"),
     ],
 )
@@ -221,7 +223,9 @@ def test_a_planted_needle_is_whole_and_stands_only_for_itself(counting, tokenize
     rng, shape = np.random.default_rng(seed), WindowSettings(window="weighted", skip_tokens=128)
     task = Prompter(tokenizer, load_suite("passkey")).task(rng, for_gate=False)
     row = cut_window(counting, 0, 5000, rng, shape, task, answer_weight=10)
-    at = np.flatnonzero((np.lib.stride_tricks.sliding_window_view(row.ids[0], len(task.needles[0])) == task.needles[0]).all(1))
+    at = np.flatnonzero(
+        (np.lib.stride_tricks.sliding_window_view(row.ids[0], len(task.needles[0])) == task.needles[0]).all(1)
+    )
     needle = slice(at[0], at[0] + len(task.needles[0]))
     assert row.positions[0, needle].diff().eq(1).all() and not row.stands_in[0, needle].any()
     assert tokenizer.decode(row.ids[row.answer]) == f" {task.expected[0]}." and row.weights[row.answer].eq(10).all()
@@ -251,7 +255,10 @@ def test_t9_windows_overlap_by_tokens(counting, tokenizer):
 def test_short_windows_and_repeats_take_their_shares(counting, tokenizer):
     rows = mixture(counting, tokenizer, target=40, short_share=0.25, batch_rows=8)[0]
     assert sorted(row.length for row in rows) == [20] * 4 + [40] * 6
-    for row in mixture(counting, tokenizer, repeat_steps=1, batch_rows=8)[0] + mixture(counting, tokenizer, repeat_share=1, window=48)[0]:
+    for row in (
+        mixture(counting, tokenizer, repeat_steps=1, batch_rows=8)[0]
+        + mixture(counting, tokenizer, repeat_share=1, window=48)[0]
+    ):
         period = int(row.weights[0].argmax()) - 1
         assert 4 <= period <= 16 and torch.equal(row.ids[0, period:], row.ids[0, :-period])
 

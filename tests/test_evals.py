@@ -74,7 +74,15 @@ def test_e2_the_prompt_and_the_answer_total_the_stated_tokens(tokenizer, suite, 
 
 
 @pytest.mark.parametrize(
-    ("answer", "right"), [(" 48213.", True), ("48213", True), (": **48213**", True), (" 482130", False), (" 4821", False), (" 1 48213", False)]
+    ("answer", "right"),
+    [
+        (" 48213.", True),
+        ("48213", True),
+        (": **48213**", True),
+        (" 482130", False),
+        (" 4821", False),
+        (" 1 48213", False),
+    ],
 )
 def test_e3_decoded_text_is_compared(answer, right):
     assert retrieval.is_correct(load_suite("passkey"), answer, ["48213"]) == right
@@ -89,7 +97,10 @@ def test_depths_are_spread_evenly(tokenizer):
 
 
 def test_gate_keys_never_appear_in_training(tokenizer):
-    prompter, rng = Prompter(tokenizer, load_suite("passkey").model_copy(update={"digits": 4})), np.random.default_rng(0)
+    prompter, rng = (
+        Prompter(tokenizer, load_suite("passkey").model_copy(update={"digits": 4})),
+        np.random.default_rng(0),
+    )
     gate, training = ({prompter.task(rng, for_gate).expected[0] for _ in range(600)} for for_gate in (True, False))
     assert not gate & training
 

@@ -26,7 +26,12 @@ SCALINGS = {
     "linear": {"factor": 2.0},
     "yarn": {"factor": 2.0, "original_max_position_embeddings": 16},
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16},
-    "longrope": {"factor": 2.0, "long_factor": [1, 1, 2, 2, 3, 3, 4, 4], "short_factor": [1.1] * 8, "original_max_position_embeddings": 16},
+    "longrope": {
+        "factor": 2.0,
+        "long_factor": [1, 1, 2, 2, 3, 3, 4, 4],
+        "short_factor": [1.1] * 8,
+        "original_max_position_embeddings": 16,
+    },
 }
 
 
@@ -61,7 +66,10 @@ def test_f2_existing_scaling_is_composed_in(kind):
 
 def test_f3_there_is_one_factor_for_each_rotary_pair():
     assert geometry_of(AutoConfig.for_model("phi3", num_attention_heads=24, partial_rotary_factor=0.75)).pairs == 48
-    assert geometry_of(AutoConfig.for_model("gpt_neox", hidden_size=512, num_attention_heads=8, rotary_pct=0.25)).pairs == 8
+    assert (
+        geometry_of(AutoConfig.for_model("gpt_neox", hidden_size=512, num_attention_heads=8, rotary_pct=0.25)).pairs
+        == 8
+    )
     with pytest.raises(LongctxError, match="8 factors, but the model has 4"):
         ours(stock("gpt_neox")).install(RopeFactors.identity(8))
 
@@ -135,16 +143,25 @@ def test_projection_averages_a_dip_and_does_not_lift_it():
 
 
 @pytest.mark.parametrize(
-    "text", ["1\n1.5\n2\n4\n", "\ufeff1\r\n1.5\r\n2\r\n4\r\n\r\n", 'factor\n"1"\n 1.5,\n2.0e+00\n4', "# ours\n1\n1.5\n2\n4"]
+    "text",
+    ["1\n1.5\n2\n4\n", "\ufeff1\r\n1.5\r\n2\r\n4\r\n\r\n", 'factor\n"1"\n 1.5,\n2.0e+00\n4', "# ours\n1\n1.5\n2\n4"],
 )
 def test_a_csv_is_read_as_people_save_it(tmp_path, text):
     (tmp_path / "f.csv").write_bytes(text.encode())
-    assert read_factors(tmp_path / "f.csv", geometry_of(stock("gpt_neox").config), 1.1) == RopeFactors((1, 1.5, 2, 4), 1.1)
+    assert read_factors(tmp_path / "f.csv", geometry_of(stock("gpt_neox").config), 1.1) == RopeFactors(
+        (1, 1.5, 2, 4), 1.1
+    )
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("1\n1,5\n2\n4", "line 2"), ("1\n2", "has 2 factors"), ("1\n0\n2\n4", "factor 1 is 0"), ("1\nnan\n2\n4", "nan"), ("", "0 factors")],
+    [
+        ("1\n1,5\n2\n4", "line 2"),
+        ("1\n2", "has 2 factors"),
+        ("1\n0\n2\n4", "factor 1 is 0"),
+        ("1\nnan\n2\n4", "nan"),
+        ("", "0 factors"),
+    ],
 )
 def test_a_bad_csv_is_named(tmp_path, text, message):
     (tmp_path / "f.csv").write_text(text)

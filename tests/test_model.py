@@ -4,7 +4,19 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FAMILIES, LAYERWISE, MAMBA, LargestTensor, gradients, ours, ramp, stock, stock_scaled, tokens, with_gap
+from support import (
+    FAMILIES,
+    LAYERWISE,
+    MAMBA,
+    LargestTensor,
+    gradients,
+    ours,
+    ramp,
+    stock,
+    stock_scaled,
+    tokens,
+    with_gap,
+)
 from torch.testing import assert_close
 
 from longctx import LongctxError, RopeFactors
@@ -36,7 +48,9 @@ def test_attention_equals_the_dense_formula(window, queries, monkeypatch):
     expected = dense(q, k, v, (distance >= 0) & (distance < (window or 50)))
     assert_close(attend(q[:, :, -queries:], k, v, Call(window=window), **PLAIN), expected[:, :, -queries:], **CLOSE)
     picked = torch.tensor([0, 11, 30])
-    assert_close(attend(q[:, :, picked], k, v, Call(window=window, queries=picked), **PLAIN), expected[:, :, picked], **CLOSE)
+    assert_close(
+        attend(q[:, :, picked], k, v, Call(window=window, queries=picked), **PLAIN), expected[:, :, picked], **CLOSE
+    )
 
 
 def test_weighted_skips_make_up_the_true_number_of_keys():
@@ -209,7 +223,9 @@ def test_merging_key_value_heads_averages_neighbours():
     heads = model.model.layers[0].self_attn.v_proj.weight.split(8)
     assert_close(merged, torch.cat([heads[0] + heads[1], heads[2] + heads[3]]) / 2)
     fused = stock("phi3", num_key_value_heads=2)
-    before, after = (m.model.layers[0].self_attn.qkv_proj.weight for m in (fused, surgery.reshaped(fused, ModelSettings(kv_heads=1))))
+    before, after = (
+        m.model.layers[0].self_attn.qkv_proj.weight for m in (fused, surgery.reshaped(fused, ModelSettings(kv_heads=1)))
+    )
     assert_close(after, torch.cat([before[:32], *(before[at : at + 32].view(2, 16, -1).mean(0) for at in (32, 64))]))
     with pytest.raises(LongctxError, match="does not divide"):
         surgery.reshaped(model, ModelSettings(kv_heads=3))

@@ -68,7 +68,11 @@ def test_racing_drops_the_worst_after_one_window():
 
 
 def test_the_winner_never_loses_to_a_closed_form_on_the_selection_windows():
-    outcome = run_search(Ledger(lambda job: [0.0] if (job.pool, job.factors) == ("select", SEEDS[0]) else bowl(job)), PROBLEM, SearchSettings())
+    outcome = run_search(
+        Ledger(lambda job: [0.0] if (job.pool, job.factors) == ("select", SEEDS[0]) else bowl(job)),
+        PROBLEM,
+        SearchSettings(),
+    )
     assert (outcome.winner, outcome.factors) == ("PI", SEEDS[0])
 
 
@@ -83,7 +87,9 @@ def test_polishing_follows_the_true_loss_where_skip_windows_mislead():
         skewed = replace(job.factors, attention_scale=job.factors.attention_scale * 1.15)
         return bowl(replace(job, factors=skewed) if job.pool in ("fit", "validate") else job)
 
-    plain, polished = (run_search(Ledger(misleading), replace(PROBLEM, polish_steps=n), SearchSettings()) for n in (0, 16))
+    plain, polished = (
+        run_search(Ledger(misleading), replace(PROBLEM, polish_steps=n), SearchSettings()) for n in (0, 16)
+    )
     assert distance(polished.factors) < 0.07 < distance(plain.factors)
 
 
@@ -113,7 +119,10 @@ def test_f7_a_resumed_search_equals_an_unbroken_one(strategy):
 def test_the_time_budget_covers_the_final_comparison(strategy, polish, monkeypatch):
     ticks = iter(range(10**6))  # each score takes one second of this clock
     monkeypatch.setattr(ledger_module, "perf_counter", lambda: next(ticks))
-    ledger, settings = Ledger(bowl), SearchSettings(strategy=strategy, minutes=1.5, population=4, windows=2, patience=99)
+    ledger, settings = (
+        Ledger(bowl),
+        SearchSettings(strategy=strategy, minutes=1.5, population=4, windows=2, patience=99),
+    )
     outcome = run_search(ledger, replace(PROBLEM, polish_steps=polish), settings)
     assert 75 <= ledger.seconds <= 91 and outcome.winner == "searched"
 
@@ -121,7 +130,18 @@ def test_the_time_budget_covers_the_final_comparison(strategy, polish, monkeypat
 def test_the_search_command_resumes_and_writes_a_checkpoint(cli, tmp_path, tokenizer, books, interrupt):
     model = checkpoint_of(tmp_path / "base", stock(), tokenizer)
     (tmp_path / "seed.csv").write_text("1\n1\n2\n2\n3\n3\n4\n4\n")
-    command = ["search", "--model", model, "--target", 128, "--data", books, "--init-factors", tmp_path / "seed.csv", "--json"]
+    command = [
+        "search",
+        "--model",
+        model,
+        "--target",
+        128,
+        "--data",
+        books,
+        "--init-factors",
+        tmp_path / "seed.csv",
+        "--json",
+    ]
     command += ["--set=extend.search.skip_tokens=64", "--set=extend.search.generations=2", "--out"]
     unbroken = cli(*command, tmp_path / "a").json
     assert [row["method"] for row in unbroken["results"]] == ["unscaled", "PI", "NTK", "YaRN", "searched"]
@@ -136,6 +156,8 @@ def test_the_search_command_resumes_and_writes_a_checkpoint(cli, tmp_path, token
     assert "extend.search.strategy" in cli(*command, tmp_path / "b", "--strategy", "genetic").err
     assert "already exists" in cli(*command, model).err
 
-    measured = cli("eval", "perplexity", "--ckpt", tmp_path / "a", "--data", books, "--lengths", 128, "--max-windows", 3, "--json")
+    measured = cli(
+        "eval", "perplexity", "--ckpt", tmp_path / "a", "--data", books, "--lengths", 128, "--max-windows", 3, "--json"
+    )
     assert measured.json["results"][0]["perplexity"] == pytest.approx(unbroken["results"][-1]["perplexity"], rel=1e-4)
     assert cli("report", "--run-dir", tmp_path / "a").code == 0

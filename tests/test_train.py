@@ -75,10 +75,14 @@ def test_norms_and_biases_do_not_decay():
         assert_close(parameter, before[name] * (1 if "norm" in name or "bias" in name else 0.95))
 
 
-@pytest.mark.parametrize("setting", [{"betas": (0.5, 0.5)}, {"clip": 1e-9}, {"label_smoothing": 0.3}, {"entropy_weight": 0.5}])
+@pytest.mark.parametrize(
+    "setting", [{"betas": (0.5, 0.5)}, {"clip": 1e-9}, {"label_smoothing": 0.3}, {"entropy_weight": 0.5}]
+)
 def test_an_optimizer_or_loss_setting_changes_the_weights_and_not_the_first_perplexity(setting, tmp_path):
     logs = [Metrics(tmp_path / name) for name in "ab"]
-    assert not torch.allclose(weights(trained(metrics=logs[0])), weights(trained(metrics=logs[1], **setting)), atol=1e-3)
+    assert not torch.allclose(
+        weights(trained(metrics=logs[0])), weights(trained(metrics=logs[1], **setting)), atol=1e-3
+    )
     plain, changed = (read_rows(log.path)[0] for log in logs)
     assert changed["perplexity"] == plain["perplexity"] == pytest.approx(math.exp(plain["loss"]))
     assert {"token_accuracy", "grad_norm", "lr", "tokens_per_second", "peak_memory_gib"} <= set(plain)
@@ -132,7 +136,11 @@ def test_frozen_parts_do_not_move():
 
 
 def test_lora_merges_into_a_plain_model_with_the_same_logits():
-    model, batch, settings = ours(stock(), checkpointing=True, mlp_tile=5), tokens(20), TrainSettings(lora_rank=2, lr=0.1)
+    model, batch, settings = (
+        ours(stock(), checkpointing=True, mlp_tile=5),
+        tokens(20),
+        TrainSettings(lora_rank=2, lr=0.1),
+    )
     adapters = choose_trainable(model.model, settings, 0)
     train(model, STEPS, settings)
     expected, plain = model.logits(batch), stock()
@@ -157,7 +165,9 @@ def test_r1_a_failed_save_leaves_the_previous_snapshot_and_the_next_one_succeeds
     assert torch.equal(weights(trained(STEPS, runtime, tmp_path)), weights(trained()))
 
 
-@pytest.mark.parametrize("name", ["random_states_0.pkl", "optimizer.bin", "pytorch_model.bin", "custom_checkpoint_0.pkl", "manifest.json"])
+@pytest.mark.parametrize(
+    "name", ["random_states_0.pkl", "optimizer.bin", "pytorch_model.bin", "custom_checkpoint_0.pkl", "manifest.json"]
+)
 def test_r2_a_damaged_snapshot_is_named_and_the_one_before_it_used(tmp_path, name, capsys):
     expected = weights(trained(STEPS, {"save_every_steps": 2}, tmp_path))
     damaged = tmp_path / "train-00000006" / name

@@ -1,5 +1,6 @@
 """Each command turns its flags into one call of the Python API."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -81,7 +82,11 @@ def run_stage(
 ) -> None:
     """Run one stage, after any earlier ones that it needs."""
     options: dict[str, Any] = {"recipe": recipe, "model": model, "data": data, "run_dir": run_dir}
-    options |= {"overrides": overrides or (), "resume_from": resume_from, "accept_failed_gate": accept_failed_gate or ()}
+    options |= {
+        "overrides": overrides or (),
+        "resume_from": resume_from,
+        "accept_failed_gate": accept_failed_gate or (),
+    }
     _run_and_show(lambda: longctx.run_stage(stage, target=target, finetune=not no_finetune, **options), run_dir, json)
 
 
@@ -107,9 +112,13 @@ def search(
 
 @app.command("eval")
 def evaluate(
-    suite: Annotated[str, Argument(help="perplexity, passkey, multikey, multivalue, multiquery, tracking or a suite's file.")],
+    suite: Annotated[
+        str, Argument(help="perplexity, passkey, multikey, multivalue, multiquery, tracking or a suite's file.")
+    ],
     ckpt: Ckpt,
-    lengths: Annotated[str | None, Option(help="Such as 4096,128k. Default: the base's window and the model's.")] = None,
+    lengths: Annotated[
+        str | None, Option(help="Such as 4096,128k. Default: the base's window and the model's.")
+    ] = None,
     data: Annotated[str | None, Option(help="The text to score, or a suite's haystack in place of filler.")] = None,
     trials: Annotated[int | None, Option(help="Suites: trials at each length.")] = None,
     seed: Annotated[int | None, Option(help="Suites: seeds the keys and the text.")] = None,
@@ -130,7 +139,7 @@ def evaluate(
     of_text: dict[str, Any] = {"stride": stride, "max_windows": max_windows, "positions": positions}
     own, other = (of_text, of_suites) if suite == "perplexity" else (of_suites, of_text)
     with display.working():
-        if any(each.strip().startswith("0") for each in shared["lengths"][1:]):
+        if re.search(r",0\d\d\b", lengths or ""):
             raise LongctxError(f"--lengths {lengths}: commas separate lengths, so write 128000 or 128k, not 128,000.")
         if stray := [name for name, value in other.items() if value is not None]:
             raise LongctxError(f"--{stray[0].replace('_', '-')} does not apply to eval {suite}.")
@@ -154,7 +163,9 @@ def export(
     ckpt: Ckpt,
     out: Annotated[Path, Option(help="The folder or file to write.")],
     format: Annotated[str, Option(help="hf, gguf or csv.")] = "hf",
-    two_sets: Annotated[bool, Option("--two-sets", help="Keep the short factors too. Engines differ in using them.")] = False,
+    two_sets: Annotated[
+        bool, Option("--two-sets", help="Keep the short factors too. Engines differ in using them.")
+    ] = False,
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
     drop_start_tokens: Annotated[
         bool, Option("--drop-start-tokens", help="Drop a start-token threshold, and measure the cost on --data.")
@@ -181,7 +192,9 @@ def plan(
 ) -> None:
     """Estimate each stage's memory and compute, and say whether it fits."""
     with display.working():
-        result = longctx.plan_run(recipe, model=model, target=target, gpu_memory=gpu_memory, gpus=gpus, overrides=overrides or ())
+        result = longctx.plan_run(
+            recipe, model=model, target=target, gpu_memory=gpu_memory, gpus=gpus, overrides=overrides or ()
+        )
     display.as_json(result.to_dict()) if json else display.out(result.describe())
 
 

@@ -23,7 +23,9 @@ def out(content: object) -> None:
     """Users' text is never read as markup. Of several processes, only the first prints."""
     if is_first_process():
         width = None if sys.stdout.isatty() else 160
-        Console(markup=False, highlight=False, emoji=False, width=width).print(content, soft_wrap=isinstance(content, str))
+        Console(markup=False, highlight=False, emoji=False, width=width).print(
+            content, soft_wrap=isinstance(content, str)
+        )
 
 
 def as_json(record: dict[str, Any]) -> None:
@@ -87,7 +89,15 @@ def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> No
             lines.append((stage.name, str(stage.state), "", "", ""))
             continue
         interval = _interval(verdict.results[-1]["interval"], ".2f")
-        lines.append((stage.name, verdict.outcome, verdict.summary().replace("; ", "\n"), interval, str(timedelta(seconds=round(verdict.seconds)))))
+        lines.append(
+            (
+                stage.name,
+                verdict.outcome,
+                verdict.summary().replace("; ", "\n"),
+                interval,
+                str(timedelta(seconds=round(verdict.seconds))),
+            )
+        )
         notes += [f"{stage.name}: {failure}." for failure in verdict.failures] + verdict.notes
         if measured := verdict.perplexity:
             notes.append(
@@ -101,7 +111,13 @@ def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> No
 
 def search(result: dict[str, Any]) -> None:
     rows = [
-        (r["method"], f"{r['perplexity']:.4g}", _interval(r["interval"]), f"{r['ratio']:.3f}", _interval(r["ratio_interval"], ".3f"))
+        (
+            r["method"],
+            f"{r['perplexity']:.4g}",
+            _interval(r["interval"]),
+            f"{r['ratio']:.3f}",
+            _interval(r["ratio_interval"], ".3f"),
+        )
         for r in result["results"]
     ]
     if rows:

@@ -35,7 +35,9 @@ def show(name: Name, json: Json = False) -> None:
 
 
 @app.command()
-def copy(name: Name, to: Annotated[Path | None, Argument(help="The new file. Default: NAME.toml here.")] = None) -> None:
+def copy(
+    name: Name, to: Annotated[Path | None, Argument(help="The new file. Default: NAME.toml here.")] = None
+) -> None:
     """Copy a recipe to a file that you can edit."""
     with display.working():
         source, to = recipes.recipe_path(name), to or Path()

@@ -22,7 +22,9 @@ def render(tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str, 
         raise LongctxError(f"{where}: the chat template refused it: {error}") from error
 
 
-def encode_conversation(tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str) -> tuple[np.ndarray, np.ndarray]:
+def encode_conversation(
+    tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str
+) -> tuple[np.ndarray, np.ndarray]:
     """Token ids, and a mask that is true on the assistant's words and on the token that ends its turn."""
     if not all(isinstance(m, dict) and isinstance(m.get("content"), str) and m.get("role") for m in messages):
         raise LongctxError(f"{where}: each message needs a role and a content that is text.")
@@ -36,7 +38,9 @@ def encode_conversation(tokenizer: PreTrainedTokenizerBase, messages: list[Any],
         forms = (message["content"], message["content"].strip())
         content = next((form for form in forms if text.startswith(form + after, cursor)), None)
         if content is None:
-            raise LongctxError(f"{where}: the chat template rewrites message {int(index) + 1}, so its turn cannot be found.")
+            raise LongctxError(
+                f"{where}: the chat template rewrites message {int(index) + 1}, so its turn cannot be found."
+            )
         if message["role"] == "assistant":
             spoken[cursor : cursor + len(content) + bool(after)] = True
         cursor += len(content) + len(after)

@@ -170,7 +170,9 @@ def _intact(folder: Path) -> bool:
         return False
 
 
-def prepare(split: Split, tokenizer: PreTrainedTokenizerBase, settings: DataSettings, budget: int, chat: bool) -> Corpus:
+def prepare(
+    split: Split, tokenizer: PreTrainedTokenizerBase, settings: DataSettings, budget: int, chat: bool
+) -> Corpus:
     """The split's first `budget` tokens, from the cache if they are there and whole."""
     key = [files.FORMAT_VERSION, split.identity, tokens.fingerprint(tokenizer), settings.column, settings.encoding]
     folder = cache_root() / files.digest([*key, budget, chat])
@@ -179,7 +181,10 @@ def prepare(split: Split, tokenizer: PreTrainedTokenizerBase, settings: DataSett
         fresh = not _intact(folder)
         if fresh:
             files.remove(folder)
-            with files.atomic(folder) as partial, console.progress(f"Tokenizing {split.name}, at most", budget) as advance:
+            with (
+                files.atomic(folder) as partial,
+                console.progress(f"Tokenizing {split.name}, at most", budget) as advance,
+            ):
                 partial.mkdir()
                 _write(partial, _tokenized(split, tokenizer, chat), tokens.end_token(tokenizer), budget, advance)
     record, offsets = files.read_record(folder / "corpus.json"), np.fromfile(folder / "offsets.bin", np.int64)

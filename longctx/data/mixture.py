@@ -65,7 +65,11 @@ class Mixture:
         if settings.tokens:
             return math.ceil(settings.tokens / (self.slot_tokens * settings.batch_rows))
         if settings.epochs:
-            slots = settings.epochs * self._windows(self.chat or self.corpus)[0] / (self.short_share or 1 if self.chat else 1)
+            slots = (
+                settings.epochs
+                * self._windows(self.chat or self.corpus)[0]
+                / (self.short_share or 1 if self.chat else 1)
+            )
             return settings.repeat_steps + math.ceil(slots / settings.batch_rows)
         return settings.steps or _USUAL_STEPS
 
@@ -90,7 +94,11 @@ class Mixture:
             whole = rng.random() < self.settings.full_span_share
             span = self.target if whole else round(math.exp(rng.uniform(math.log(tokens), math.log(self.target))))
             # Wrapped, since clamping would start most long spans at the same token.
-            first = (start + index * tokens) % max(len(self.corpus) - span + 1, 1) if span > tokens else start + index * tokens
+            first = (
+                (start + index * tokens) % max(len(self.corpus) - span + 1, 1)
+                if span > tokens
+                else start + index * tokens
+            )
             needle = self.chat is not None or rng.random() < self.settings.needle_share
             rows.append(self._row(self.corpus, first, span, True, needle, rng))
         return rows

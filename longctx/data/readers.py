@@ -2,16 +2,18 @@
 
 import csv
 import glob
+import io
 import json
-import zlib
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import fsspec
 import numpy as np
+import pyarrow
 
 from longctx.config.schema import DataSettings
 from longctx.errors import LongctxError, first_line
@@ -59,18 +61,16 @@ def _encoding(settings: DataSettings) -> str:
 
 @contextmanager
 def _open_text(path: Path, settings: DataSettings) -> Iterator[IO[str]]:
-    from zstandard import ZstdError
-
-    compression = _COMPRESSIONS.get(path.suffix.lower())
-    opened = fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", compression, _encoding(settings))
+    """Decompressed by Arrow, which notices a stream that was cut short, and decoded with any line ending."""
     try:
-        with opened as handle:
+        stream = pyarrow.input_stream(str(path), _COMPRESSIONS.get(path.suffix.lower()))
+        with io.TextIOWrapper(stream, _encoding(settings)) as handle:
             yield handle
     except UnicodeError as error:
         raise LongctxError(
             f"{path} is not {settings.encoding} text. Name its encoding, as in --set data.encoding=latin-1."
         ) from error
-    except (OSError, EOFError, zlib.error, ZstdError) as error:
+    except OSError as error:
         raise LongctxError(f"Cannot read {path}: {first_line(error)}") from error
 
 
@@ -152,40 +152,51 @@ def _name_broken_json(path: Path, settings: DataSettings) -> None:
         try:
             for number, line in enumerate(handle):
                 whole_file = number == 0 and line.lstrip().startswith("[")
-                if line.strip() and not isinstance(json.loads(line + handle.read() if whole_file else line), dict | list):
+                if line.strip() and not isinstance(
+                    json.loads(line + handle.read() if whole_file else line), dict | list
+                ):
                     raise json.JSONDecodeError("expected an object", "", 0)
         except json.JSONDecodeError as error:
             at = number + (error.lineno if whole_file else 1)
             raise LongctxError(f"{path}, line {at} is not valid JSON: {error.msg}.") from error
 
 
-def load_stream(name: str, **options: Any) -> Any:
+def load_stream(path: str, **options: Any) -> Any:
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # its errors are reported once, by the caller
     datasets.disable_progress_bars()
-    return datasets.load_dataset(name, streaming=True, **options)
+    return datasets.load_dataset(path, streaming=True, **options)
+
+
+@contextmanager
+def _as_utf8(path: Path, settings: DataSettings) -> Iterator[Path]:
+    """The JSON and CSV loaders each honour encodings and compression only in part, so they get a plain copy."""
+    if settings.encoding == "utf-8" and path.suffix.lower() not in _COMPRESSIONS:
+        yield path
+        return
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as copy:
+        with _open_text(path, settings) as original:
+            shutil.copyfileobj(original, copy)
+        copy.flush()
+        yield Path(copy.name)
 
 
 def _table_rows(path: Path, kind: str, settings: DataSettings) -> Iterator[dict[str, Any]]:
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"batch_size": _ROWS_AT_A_TIME} if kind == "parquet" else {}
     if kind == "csv":
         options = {"sep": _delimiter(path, settings), "na_filter": False, "index_col": False}
-        options |= {"encoding": _encoding(settings), "chunksize": _ROWS_AT_A_TIME}
-        options["converters"] = {settings.column: str}
+        options |= {"chunksize": _ROWS_AT_A_TIME, "converters": {settings.column: str}}
         _check_csv(path, settings, options["sep"])
-    elif kind == "json":
-        options = {"encoding": _encoding(settings)}
-    elif kind == "parquet":
-        options = {"batch_size": _ROWS_AT_A_TIME}
-    try:
-        if path.stat().st_size:
-            yield from load_stream(kind, data_files=glob.escape(str(path)), split="train", **options)
-    except Exception as error:  # Arrow, pandas and the decompressors each raise their own
-        if kind == "json":
-            _name_broken_json(path, settings)
-        raise LongctxError(f"Cannot read {path} as {kind}: {first_line(error)}") from error
+    with _as_utf8(path, settings) if kind in ("csv", "json") else nullcontext(path) as readable:
+        try:
+            if readable.stat().st_size:
+                yield from load_stream(kind, data_files=glob.escape(str(readable)), split="train", **options)
+        except Exception as error:  # Arrow and pandas each raise their own
+            if kind == "json":
+                _name_broken_json(path, settings)
+            raise LongctxError(f"Cannot read {path} as {kind}: {first_line(error)}") from error
 
 
 def read_file(path: Path, settings: DataSettings) -> Iterator[Document]:

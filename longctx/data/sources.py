@@ -18,7 +18,9 @@ from longctx.errors import LongctxError, first_line
 PG19 = "emozilla/pg19"
 _SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 # Tests, installed packages, and tables that a program wrote.
-_NOT_LIBRARY = re.compile(r"^(tests?|idle_test|site-packages|dist-packages|encodings|pydoc_data|config-.*|_sysconfig.*)$")
+_NOT_LIBRARY = re.compile(
+    r"^(tests?|idle_test|site-packages|dist-packages|encodings|pydoc_data|config-.*|_sysconfig.*)$"
+)
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,9 @@ def _hub(name: str, settings: DataSettings) -> dict[str, Split]:
 
     def split(key: str) -> Split:
         label = f"{name} ({key})"
-        return Split(label, [name, settings.subset, key], lambda: readers.rows_as_documents(rows(key), label, settings.column))
+        return Split(
+            label, [name, settings.subset, key], lambda: readers.rows_as_documents(rows(key), label, settings.column)
+        )
 
     chosen = {settings.split: "train"} if settings.split else {k: _SPLIT_NAMES[k] for k in streams if k in _SPLIT_NAMES}
     if not chosen or not set(chosen) <= set(streams):

@@ -93,7 +93,14 @@ def cut_window(
         weights[1:][np.diff(documents) > 0] = 0
     weights[0] = 0
     stands_in = is_text & (np.arange(tokens) >= _SINK_TOKENS) & (shape.window == "weighted" and span > tokens)
-    columns = (ids, weights.astype(np.float32), np.arange(tokens) + skipped[nearest], stands_in, documents.astype(np.int32), answer)
+    columns = (
+        ids,
+        weights.astype(np.float32),
+        np.arange(tokens) + skipped[nearest],
+        stands_in,
+        documents.astype(np.int32),
+        answer,
+    )
     return Batch(*(torch.from_numpy(column)[None] for column in columns))
 
 

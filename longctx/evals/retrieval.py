@@ -69,7 +69,9 @@ class Examiner:
         needles = [] if trial.control else task.needles
         count = trial.length - suite.spare_tokens - task.size + sum(map(len, task.needles)) - sum(map(len, needles))
         if count < 0:
-            raise LongctxError(f"{trial.length} tokens are too few for {suite.name}, which needs {trial.length - count}.")
+            raise LongctxError(
+                f"{trial.length} tokens are too few for {suite.name}, which needs {trial.length - count}."
+            )
         if self.haystack is None:
             haystack = np.resize(self.prompter.filler, count)
         else:
@@ -100,7 +102,9 @@ class Examiner:
         def tokens_done() -> int:
             return sum(trial.length for trial in trials[: len(done)])
 
-        with console.progress(self.prompter.suite.name, sum(trial.length for trial in trials), tokens_done()) as advance:
+        with console.progress(
+            self.prompter.suite.name, sum(trial.length for trial in trials), tokens_done()
+        ) as advance:
             while batch := trials[len(done) : len(done) + processes.count()]:
                 done += processes.share(lambda trial: self.run(generate, trial), batch)
                 right = [row["correct"] for row in done if row["length"] == batch[-1].length and not row["control"]]
@@ -111,7 +115,13 @@ class Examiner:
 def _tally(length: int, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     correct = sum(row["correct"] for row in rows)
     interval = proportion_interval(correct, len(rows))
-    return {"length": length, "trials": len(rows), "correct": correct, "accuracy": correct / len(rows), "interval": interval}
+    return {
+        "length": length,
+        "trials": len(rows),
+        "correct": correct,
+        "accuracy": correct / len(rows),
+        "interval": interval,
+    }
 
 
 def tally(trials: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[str, Any]]:

@@ -37,7 +37,9 @@ def model_card(name: str, manifest: Manifest, verdict: Verdict | None, two_sets:
     window, path = manifest.window, shlex.quote(name)
     limits = [f"Nothing was tested beyond {window:,} tokens.", *notes]
     if verdict is None:
-        limits.append("No gate has been run on this checkpoint. Run `longctx eval passkey` before relying on its window.")
+        limits.append(
+            "No gate has been run on this checkpoint. Run `longctx eval passkey` before relying on its window."
+        )
     else:
         limits += [f"The gate failed: {failure}." for failure in verdict.failures]
         limits.append("Finding a key is the least that a window must do. It does not show reasoning over the window.")
@@ -45,7 +47,9 @@ def model_card(name: str, manifest: Manifest, verdict: Verdict | None, two_sets:
         limits.append("The model was trained on retrieval examples, which flatters its passkey score.")
     if verdict and verdict.perplexity:
         after, base = verdict.perplexity["after_long"], verdict.perplexity["base"]
-        limits.append(f"Perplexity at {manifest.base_window:,} tokens is {after:.4g} under the long factors; the base's is {base:.4g}.")
+        limits.append(
+            f"Perplexity at {manifest.base_window:,} tokens is {after:.4g} under the long factors; the base's is {base:.4g}."
+        )
     if two_sets:
         limits += two_sets_behaviour(manifest.base_window)
     elif manifest.factors:

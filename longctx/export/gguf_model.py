@@ -50,14 +50,18 @@ def write_gguf(checkpoint: Checkpoint, path: Path, name: str, dtype: torch.dtype
     writer.add_tensor("rope_freqs.weight", geometry.compose(factors)[0].astype(np.float32))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
-    for key, parameter in checkpoint.weights(torch.float32).named_parameters():  # a tied head is left out, as it should be
+    for key, parameter in checkpoint.weights(
+        torch.float32
+    ).named_parameters():  # a tied head is left out, as it should be
         tensor = parameter.detach()
         if count := heads.get(key.split(".")[-2]):
             # A Llama rotates every dimension and has no norm on q or k, so scaling them equals scaling cos and sin.
             tensor = _interleaved(tensor, count) * geometry.base_scale * factors.attention_scale
         stored_as = names.get_name(key, try_suffixes=(".weight", ".bias"))
         if tensor.ndim > 1 and dtype == torch.bfloat16:
-            writer.add_tensor(stored_as, tensor.to(dtype).view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+            writer.add_tensor(
+                stored_as, tensor.to(dtype).view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+            )
         else:
             writer.add_tensor(stored_as, tensor.to(dtype if tensor.ndim > 1 else torch.float32).numpy())
     writer.write_header_to_file()

@@ -19,7 +19,9 @@ def _pre_tokenizer_name(rules: dict[str, Any]) -> str | None:
     kinds = [step.get("type") for step in steps]
     if rules["normalizer"] or kinds[-1] != "ByteLevel" or steps[-1].get("add_prefix_space"):
         return None
-    if kinds == ["Split", "ByteLevel"] and re.search(r"\|\[\^\\r\\n\\p\{L\}\\p\{N\}\]\?\\p\{L\}\+\|\\p\{N\}\{1,3\}\|", steps[0]["pattern"].get("Regex", "")):
+    if kinds == ["Split", "ByteLevel"] and re.search(
+        r"\|\[\^\\r\\n\\p\{L\}\\p\{N\}\]\?\\p\{L\}\+\|\\p\{N\}\{1,3\}\|", steps[0]["pattern"].get("Regex", "")
+    ):
         return "llama-bpe"
     if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
         return "smollm"
@@ -48,7 +50,9 @@ def add_vocabulary(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -
         writer.add_tokenizer_pre(name)
         writer.add_token_merges([" ".join(pair) for pair in merges])
     else:
-        raise LongctxError("This tokenizer's splitting rule is not verified in llama.cpp. Use --format hf for this model.")
+        raise LongctxError(
+            "This tokenizer's splitting rule is not verified in llama.cpp. Use --format hf for this model."
+        )
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     writer.add_add_bos_token(bool(len(start_tokens(tokenizer))))

@@ -41,7 +41,9 @@ def _fold_scale_into_phi3(model: PreTrainedModel, config: dict[str, Any]) -> Non
     heads, head = model.config.num_attention_heads, model.config.hidden_size // model.config.num_attention_heads
     for layer in model.model.layers:
         queries = layer.self_attn.qkv_proj.weight[: heads * head].view(heads, head, -1)
-        queries[:, : 2 * len(scaling["long_factor"])] *= (scaling["attention_factor"] / derived) ** 2  # rotary rows only
+        queries[:, : 2 * len(scaling["long_factor"])] *= (
+            scaling["attention_factor"] / derived
+        ) ** 2  # rotary rows only
     config["rope_scaling"] = {"type": "longrope", **{key: scaling[key] for key in ("short_factor", "long_factor")}}
 
 
@@ -60,7 +62,9 @@ def write_hf(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, two_sets:
     manifest, model = checkpoint.manifest, checkpoint.weights(torch.float32)
     scaled = model.config
     if manifest.factors:
-        scaled = rope.scaled_config(scaled, manifest.window, manifest.factors, manifest.short_factors if two_sets else None)
+        scaled = rope.scaled_config(
+            scaled, manifest.window, manifest.factors, manifest.short_factors if two_sets else None
+        )
     config = json.loads(scaled.to_json_string())
     if config.pop("auto_map", None) and config["model_type"] not in rope.FAMILIES:
         raise LongctxError(f"{checkpoint.source} needs custom code, and an export carries none.")

@@ -70,5 +70,7 @@ def verify(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, two_sets: b
     }
     for span, gap in gaps.items():
         if not gap <= TOLERANCE * (1 if dtype == torch.float32 else 5):
-            raise LongctxError(f"At {span:,} tokens the export's log-probabilities are off by {gap:.3g}, so it was not kept.")
+            raise LongctxError(
+                f"At {span:,} tokens the export's log-probabilities are off by {gap:.3g}, so it was not kept."
+            )
     return gaps

@@ -105,7 +105,9 @@ class Budget:
     def scoring(self, length: int) -> Phase:
         """Perplexity of one window: each layer's keys and values are dropped when the layer ends."""
         itemsize = self.hardware.itemsize
-        activations = footprint.prefill_bytes(self.config, self.runtime, length, itemsize) + self.shape.logits(length) / 2
+        activations = (
+            footprint.prefill_bytes(self.config, self.runtime, length, itemsize) + self.shape.logits(length) / 2
+        )
         cache, flops = max(self.shape.cache(length, itemsize)), self._forward_flops(length, length)
         return self._phase("scoring", flops, weights=self._frozen_weights, activations=activations, cache=cache)
 
@@ -123,10 +125,14 @@ class Budget:
         activations, cache = parts["activations"], parts["cache"]
         if settings.strategy == "memetic" and settings.gradient_steps:
             passes += 3 * settings.elites * settings.gradient_steps
-            backward = self._backward_bytes(max(real * settings.rows, span * bool(settings.polish_steps or settings.minutes)))
+            backward = self._backward_bytes(
+                max(real * settings.rows, span * bool(settings.polish_steps or settings.minutes))
+            )
             if activations + cache < backward < self.hardware.memory - parts["weights"]:  # else it evolves without them
                 activations, cache = backward, 0
-        flops = settings.rows * passes * (settings.generations + 1) * self._forward_flops(real, settings.positions or real)
+        flops = (
+            settings.rows * passes * (settings.generations + 1) * self._forward_flops(real, settings.positions or real)
+        )
         comparing = 6 * settings.select_windows + 5 * settings.report_windows + 3 * (settings.polish_steps or 0)
         flops += comparing * self._forward_flops(longest, min(longest, settings.confirm_positions))
         return self._phase("search", flops, weights=parts["weights"], activations=activations, cache=cache)

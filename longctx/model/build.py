@@ -42,7 +42,9 @@ def new_config(settings: ModelSettings, tokenizer: PreTrainedTokenizerBase | Non
         keys: dict[str, Any] = {"model_type": settings.type, **stated, **settings.config}
         model_type = keys.pop("model_type")
         if model_type not in transformers.CONFIG_MAPPING:
-            raise LongctxError(f"Unknown model type {model_type!r}. If a package registers it, add that to model.imports.")
+            raise LongctxError(
+                f"Unknown model type {model_type!r}. If a package registers it, add that to model.imports."
+            )
         usual = AutoConfig.for_model(model_type)
         for key in settings.config:
             if not hasattr(usual, key) and key not in ("rope_theta", "partial_rotary_factor", "head_dim"):
@@ -68,9 +70,13 @@ def new_model(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
 
 def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str) -> PreTrainedModel:
     with explained(f"load the weights of {source}"):
-        model, found = AutoModelForCausalLM.from_pretrained(source, config=config, dtype=dtype, output_loading_info=True)
+        model, found = AutoModelForCausalLM.from_pretrained(
+            source, config=config, dtype=dtype, output_loading_info=True
+        )
     if found["missing_keys"]:
-        raise LongctxError(f"{source} is damaged: it has no weights for {', '.join(sorted(found['missing_keys'])[:3])}.")
+        raise LongctxError(
+            f"{source} is damaged: it has no weights for {', '.join(sorted(found['missing_keys'])[:3])}."
+        )
     return model
 
 

@@ -23,7 +23,9 @@ class KeyValues:
         if added == self.capacity:
             self._tensors = [key, value]
         else:
-            self._tensors = self._tensors or [x.new_empty(*x.shape[:2], self.capacity, x.shape[3]) for x in (key, value)]
+            self._tensors = self._tensors or [
+                x.new_empty(*x.shape[:2], self.capacity, x.shape[3]) for x in (key, value)
+            ]
             for stored, new in zip(self._tensors, (key, value), strict=True):
                 stored[:, :, self.length : self.length + added] = new
         self.length += added

@@ -50,7 +50,9 @@ class Decoder:
                 batch = Batch.of(ids).to(model.device)
                 batch.positions.add_(position)
                 last, layers = torch.tensor([len(ids) - 1], device=model.device), range(stack.depth)
-                hidden = stack.run(stack.embed(batch.ids), batch, model.call_for(batch), layers, wanted=last, caches=self._caches)
+                hidden = stack.run(
+                    stack.embed(batch.ids), batch, model.call_for(batch), layers, wanted=last, caches=self._caches
+                )
                 position += len(ids)
                 ids = model.model.get_output_embeddings()(stack.normalize(hidden)).argmax(-1)[0].cpu()
                 if int(ids) == stop:

@@ -60,7 +60,9 @@ def recomputes(config: PreTrainedConfig, settings: RuntimeSettings, tokens: int,
     return settings.offload_activations or Shape.of(config).saved_by_all(tokens) * itemsize > _RECOMPUTE_ABOVE * memory
 
 
-def backward_bytes(config: PreTrainedConfig, settings: RuntimeSettings, tokens: int, itemsize: int, memory: float) -> int:
+def backward_bytes(
+    config: PreTrainedConfig, settings: RuntimeSettings, tokens: int, itemsize: int, memory: float
+) -> int:
     """The activations at the peak of a forward and backward pass."""
     shape = Shape.of(config)
     tile = min(tokens, settings.mlp_tile or tokens)

@@ -60,7 +60,9 @@ class LanguageModel(nn.Module):
         if self.extensible:
             if not isinstance(self.rotary, Rotary):
                 local = getattr(self.rotary, "sliding_attention_inv_freq", None)
-                model.base_model.rotary_emb = Rotary(geometry_of(self.config), None if local is None else local.double())
+                model.base_model.rotary_emb = Rotary(
+                    geometry_of(self.config), None if local is None else local.double()
+                )
             self.config._attn_implementation = IMPLEMENTATION
             if not recurrent.is_recurrent(self.config):
                 self.stack = Stack(model, self.rotary, self.settings)
@@ -97,15 +99,24 @@ class LanguageModel(nn.Module):
     def running(self, span: int) -> Iterator[None]:
         """Set the precision, and the factor set for a sequence of `span` positions."""
         limit = getattr(self.config, "max_position_embeddings", None)
-        if limit and span > limit and not getattr(self.config, "rope_parameters", None) and not recurrent.is_recurrent(self.config):
-            raise LongctxError(f"This {self.config.model_type} model has {limit:,} positions, so it cannot read {span:,}.")
+        if (
+            limit
+            and span > limit
+            and not getattr(self.config, "rope_parameters", None)
+            and not recurrent.is_recurrent(self.config)
+        ):
+            raise LongctxError(
+                f"This {self.config.model_type} model has {limit:,} positions, so it cannot read {span:,}."
+            )
         if self.extensible:
             self.rotary.sequence_length = span
         with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
             yield
 
     def call_for(self, batch: Batch) -> Call:
-        call = Call(crowding=Crowding.of(batch), documents=batch.documents if batch.documents.any() else None, flash=self._flash)
+        call = Call(
+            crowding=Crowding.of(batch), documents=batch.documents if batch.documents.any() else None, flash=self._flash
+        )
         if (call.crowding and not self.extensible) or (call.documents is not None and self.stack is None):
             raise LongctxError(f"Weighted skips and document isolation do not work in {self.config.model_type} models.")
         return call
@@ -121,7 +132,9 @@ class LanguageModel(nn.Module):
             return None
         batch = batch.to(self.device)
         with self.running(batch.length):
-            return self.stack.run(self.stack.embed(batch.ids), batch, self.call_for(batch), range(self.stack.first_rescaled))
+            return self.stack.run(
+                self.stack.embed(batch.ids), batch, self.call_for(batch), range(self.stack.first_rescaled)
+            )
 
     def _features(self, batch: Batch, wanted: Tensor | None, below: Tensor | None = None) -> Tensor:
         """The head's input at the `wanted` columns, or the logits themselves if the head is not plain."""
@@ -152,7 +165,11 @@ class LanguageModel(nn.Module):
         weights, which were shifted before it was cut.
         """
         batch = batch.to(self.device)
-        span, labels, weights = shard_of or (int(batch.positions.max()) + 1, next_tokens(batch.ids), next_tokens(batch.weights))
+        span, labels, weights = shard_of or (
+            int(batch.positions.max()) + 1,
+            next_tokens(batch.ids),
+            next_tokens(batch.weights),
+        )
         scored = weights > 0
         # In training every process must call each layer once, whatever its rows score.
         wanted = None if self.training or not scored.any() else scored.any(0).nonzero()[:, 0]

@@ -50,7 +50,10 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, learn: bool) -> Any:
         inputs = (hidden, weight, bias)
         wanted = [learn and x is not None and x.requires_grad for x in inputs]
-        ctx.gradients = [torch.zeros_like(x, dtype=torch.float32) if w and x is not None else None for x, w in zip(inputs, wanted, strict=True)]
+        ctx.gradients = [
+            torch.zeros_like(x, dtype=torch.float32) if w and x is not None else None
+            for x, w in zip(inputs, wanted, strict=True)
+        ]
         to_hidden, to_weight, to_bias = ctx.gradients
         total = hidden.new_zeros((), dtype=torch.float32)
         nll = hidden.new_empty(len(hidden), dtype=torch.float32)

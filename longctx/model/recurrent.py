@@ -34,7 +34,9 @@ def carried(module: Any, ids: Tensor, window: int) -> Tensor:
     outputs, state = [], {}
     for piece in ids.split(window, 1):
         # The model overwrites the incoming state, which the backward pass still needs.
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach() if x.requires_grad else x.clone(), lambda x: x):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: x.detach() if x.requires_grad else x.clone(), lambda x: x
+        ):
             output = module(input_ids=piece, use_cache=True, **state)
         outputs.append(output[0])
         # The cache's name differs between models and versions, but it goes in under the name it came out by.

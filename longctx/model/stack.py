@@ -69,7 +69,12 @@ class Stack:
             if cache and self.settings.offload_cache:
                 cache.move(hidden.device)
             # Skipping the other queries costs a second projection, so it pays only when they are many.
-            if wanted is not None and index == self.depth - 1 and 2 * len(wanted) < batch.length and not (cache and window):
+            if (
+                wanted is not None
+                and index == self.depth - 1
+                and 2 * len(wanted) < batch.length
+                and not (cache and window)
+            ):
                 hidden, wanted = self._at(index, hidden, positions, own, cache, wanted), None
             elif recompute:
                 with torch.autograd.graph.save_on_cpu(True) if self.settings.offload_activations else nullcontext():
@@ -87,7 +92,13 @@ class Stack:
     def _chunked(self, index: int, hidden: Tensor, positions: Tensor, call: Call) -> Tensor:
         """Without gradients, a layer takes a long sequence in chunks and overwrites it in place."""
         length, size = hidden.shape[1], self.settings.prefill_chunk
-        if length <= size or torch.is_grad_enabled() or self.base.training or call.crowding or call.documents is not None:
+        if (
+            length <= size
+            or torch.is_grad_enabled()
+            or self.base.training
+            or call.crowding
+            or call.documents is not None
+        ):
             with suppress(KeysStored):
                 return self._layer(index, hidden, positions, call)
             return hidden

@@ -31,12 +31,16 @@ class Base:
         settings = recipe.model
         build.new_config(settings)  # a bad key is refused before any text is read
         if settings.drop_layers or settings.kv_heads or settings.continue_pretraining:
-            raise LongctxError("model.drop_layers, kv_heads and continue_pretraining need a model to start from: --model.")
+            raise LongctxError(
+                "model.drop_layers, kv_heads and continue_pretraining need a model to start from: --model."
+            )
         if settings.tokenizer:
             tokenizer = load_tokenizer(settings.tokenizer)
         else:
             splits = open_source(recipe.data)
-            documents = itertools.chain.from_iterable(split.documents() for role, split in splits.items() if role == "train")
+            documents = itertools.chain.from_iterable(
+                split.documents() for role, split in splits.items() if role == "train"
+            )
             tokenizer = train_tokenizer(documents, settings.vocab_size)
         config = surgery.reshaped_config(build.new_config(settings, tokenizer), settings)
         window = config.max_position_embeddings

@@ -22,7 +22,9 @@ from longctx.store.checkpoint import Checkpoint
 Lengths = Sequence[int | str]
 
 
-def _open(ckpt: str | Path, data: str | Path | None, overrides: Overrides, lengths: Lengths) -> tuple[Recipe, Checkpoint, list[int]]:
+def _open(
+    ckpt: str | Path, data: str | Path | None, overrides: Overrides, lengths: Lengths
+) -> tuple[Recipe, Checkpoint, list[int]]:
     exact = sorted({recipes.length(each, "--lengths") for each in lengths})
     table = recipes.apply_overrides({"data": {"source": str(data)}} if data is not None else {}, overrides)
     recipe = recipes.check_recipe(table)

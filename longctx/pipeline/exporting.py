@@ -63,7 +63,9 @@ def export_checkpoint(
     checkpoint = Checkpoint.open(resolve_checkpoint(ckpt))
     manifest, notes, gaps = checkpoint.manifest, [], {}
     if two_sets and (format != "hf" or manifest.short_factors is None):
-        raise LongctxError("--two-sets needs --format hf and a checkpoint with a short set, which the recover stage makes.")
+        raise LongctxError(
+            "--two-sets needs --format hf and a checkpoint with a short set, which the recover stage makes."
+        )
     if any(factors and factors.start_tokens for factors in (manifest.factors, two_sets and manifest.short_factors)):
         if not drop_start_tokens or (two_sets and manifest.short_factors and manifest.short_factors.start_tokens):
             raise LongctxError(
@@ -78,7 +80,9 @@ def export_checkpoint(
             write_hf(checkpoint, partial, _DTYPES[dtype], two_sets)
             console.say("Checking the export with stock transformers in a fresh process")
             gaps = verify(checkpoint, partial, _DTYPES[dtype], two_sets)
-            (partial / "README.md").write_text(model_card(path.name, manifest, checkpoint.verdict, two_sets, notes), "utf-8")
+            (partial / "README.md").write_text(
+                model_card(path.name, manifest, checkpoint.verdict, two_sets, notes), "utf-8"
+            )
             lengths = ", ".join(f"{length:,}" for length in gaps)
             notes.append(f"Stock transformers agrees at {lengths} tokens, to {max(gaps.values()):.1g} nats or better.")
             notes += two_sets_behaviour(manifest.base_window) if two_sets else []

@@ -48,7 +48,11 @@ def run(stage: Stage, parent: Checkpoint) -> Verdict:
         mixture = training.mixture_for(stage, settings.train, settings.gate, parent.manifest.base_window, target)
     if not stage.has_checkpoint:
         factors = find_factors(stage, parent)
-        model = training.fit(stage, lambda: parent.weights(torch.float32), mixture, factors) if mixture else parent.weights()
+        model = (
+            training.fit(stage, lambda: parent.weights(torch.float32), mixture, factors)
+            if mixture
+            else parent.weights()
+        )
         retrieval = settings.finetune and training.plants_needles(settings.train)
         stage.save(model, stage.manifest(parent, retrieval, window=target, factors=factors, short_factors=None))
         del model

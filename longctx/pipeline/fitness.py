@@ -34,7 +34,11 @@ class SearchWindows:
         # A perplexity window never repeats text, so where the text cannot fill one, skips stand in.
         skips = settings if settings.window != "full" else settings.model_copy(update={"window": "weighted"})
         fitted = settings if self.starts["fit"] and self.starts["validate"] else skips
-        self.shapes: dict[Pool, WindowSettings] = {"fit": fitted, "validate": fitted, "polish": FULL if self.starts["polish"] else skips}
+        self.shapes: dict[Pool, WindowSettings] = {
+            "fit": fitted,
+            "validate": fitted,
+            "polish": FULL if self.starts["polish"] else skips,
+        }
         for pool in ("select", "report"):
             wanted = settings.confirm or settings.window == "full"
             self.shapes[pool] = FULL if wanted and self.starts[pool] else skips

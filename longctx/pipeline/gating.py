@@ -48,7 +48,9 @@ def gate(
     checkpoint = stage.checkpoint
     examiner, trials = examination(stage, settings, checkpoint.manifest.window)
     suite = examiner.prompter.suite
-    console.say(f"{stage.name}: {'gate' if gated else 'measuring'}, {suite.name} at a true {checkpoint.manifest.window:,}")
+    console.say(
+        f"{stage.name}: {'gate' if gated else 'measuring'}, {suite.name} at a true {checkpoint.manifest.window:,}"
+    )
     with stage.snapshots("gate").resumed() as snapshots:
         progress = snapshots.progress
         if progress.state.get("checkpoint") != checkpoint.digest:  # trials of other weights prove nothing

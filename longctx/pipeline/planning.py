@@ -53,12 +53,16 @@ class Plan:
 
     def describe(self) -> str:
         parts = list(self.phases[0][1].parts)
-        lines = [f"{'Estimate, GiB':<23}" + "".join(f"{name:>{len(name) + 2}}" for name in [*parts, "  peak", "  TFLOP"])]
+        lines = [
+            f"{'Estimate, GiB':<23}" + "".join(f"{name:>{len(name) + 2}}" for name in [*parts, "  peak", "  TFLOP"])
+        ]
         for stage, phase in self.phases:
             cells = "".join(f"{phase.parts[name] / GIB:>{len(name) + 2}.2f}" for name in parts)
             lines.append(f"{stage + ' ' + phase.name:<23}{cells}{phase.peak / GIB:>8.2f}{phase.flops / 1e12:>9.3g}")
         verb = "fits" if self.fits else "does not fit"
-        return "\n".join([*lines, f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.", *self.advice])
+        return "\n".join(
+            [*lines, f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.", *self.advice]
+        )
 
 
 def _phases(recipe: Recipe, budget: Budget, stages: Sequence[str], window: int) -> Iterator[tuple[str, Phase]]:
@@ -84,7 +88,8 @@ def _remedies(stages: Sequence[str], hardware: Hardware) -> list[dict[str, Any]]
         {"runtime.mlp_tile": 4096},
         *offloads,
         {f"{kind}.train.lora_rank": 16 for kind in kinds if kind != "pretrain"},
-        {f"{kind}.train.window": "weighted" for kind in kinds if kind != "pretrain"} | {"extend.search.window": "weighted"},
+        {f"{kind}.train.window": "weighted" for kind in kinds if kind != "pretrain"}
+        | {"extend.search.window": "weighted"},
     ]
 
 
@@ -100,7 +105,9 @@ def estimate(
 
     def under(changes: Sequence[dict[str, Any]]) -> Plan:
         table = functools.reduce(recipes.apply_overrides, changes, recipe.model_dump(exclude_unset=True))
-        return Plan(hardware.memory / GIB, list(_phases(tables.validate(Recipe, table, "Recipe"), budget, stages, window)))
+        return Plan(
+            hardware.memory / GIB, list(_phases(tables.validate(Recipe, table, "Recipe"), budget, stages, window))
+        )
 
     def total(plan: Plan) -> float:
         return sum(phase.peak for _, phase in plan.phases)
@@ -128,7 +135,9 @@ def advising(plan: Plan) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not devices.is_out_of_memory(error):
             raise
-        advice = plan.advice or [f"These lower it: {' '.join(plan.savings)}" if plan.savings else "Try a shorter target."]
+        advice = plan.advice or [
+            f"These lower it: {' '.join(plan.savings)}" if plan.savings else "Try a shorter target."
+        ]
         raise LongctxError(
             f"Out of memory; the estimated peak was {plan.peak_gib:.1f} of {plan.memory_gib:.1f} GiB. The last snapshot "
             f"is intact, and runtime settings may change on a resume. {' '.join(advice)}"
@@ -154,12 +163,16 @@ def plan_run(
     build.import_packages(settings.model.imports)
     source = request.model_source()
     checkpoint = Checkpoint.open(source, settings.model.window) if source else None
-    config = surgery.reshaped_config(checkpoint.config if checkpoint else build.new_config(settings.model), settings.model)
+    config = surgery.reshaped_config(
+        checkpoint.config if checkpoint else build.new_config(settings.model), settings.model
+    )
     window = getattr(config, "max_position_embeddings", None) or settings.model.window
     window = checkpoint.manifest.window if checkpoint and checkpoint.manifest.factors else window
     stages = ladder(settings, window) if target is None else [f"extend-{recipes.length(target, '--target')}"]
     for length in filter(None, map(target_of, stages)):
         check_extension(config, window, length)
-    hardware = Hardware.here(settings.runtime) if gpu_memory is None else Hardware.gpus(gpu_memory * GIB, settings.runtime)
+    hardware = (
+        Hardware.here(settings.runtime) if gpu_memory is None else Hardware.gpus(gpu_memory * GIB, settings.runtime)
+    )
     hardware = replace(hardware, shards=gpus) if gpus > 1 else hardware
     return estimate(settings, config, stages, max(window, *map(target_of, stages)), hardware)

@@ -36,7 +36,9 @@ def run(stage: Stage, base: Base) -> Verdict:
         if base.adopted:
             manifest = stage.manifest(base.adopted, retrieval, window=base.window, base_window=base.original_window)
         else:
-            manifest = replace(base.manifest, trained_on_retrieval=retrieval, settings=stage_settings(recipe, stage.name))
+            manifest = replace(
+                base.manifest, trained_on_retrieval=retrieval, settings=stage_settings(recipe, stage.name)
+            )
         stage.save(model, manifest)
         del model
     # Gates block only what longctx itself produced, and a model without RoPE is a baseline.

@@ -15,7 +15,9 @@ def write_report(run_dir: str | Path = DEFAULT_RUN_DIR, out: str | Path | None =
         records = [StageRecord("search", "not gated", None, read_search(root), read_rows(root / "metrics.jsonl"))]
     else:
         records = [
-            StageRecord(s.name, s.state, s.verdict, read_search(root / s.name), read_rows(root / s.name / "metrics.jsonl"))
+            StageRecord(
+                s.name, s.state, s.verdict, read_search(root / s.name), read_rows(root / s.name / "metrics.jsonl")
+            )
             for s in run_status(root)
         ]
     # A name such as <b>x</b> is two folders, so the title is the path as it was given.

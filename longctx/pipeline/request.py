@@ -46,7 +46,9 @@ class Request:
         name = str(recipe or remembered.get("recipe") or ("adopt" if model else "cpu"))
         kept = name == remembered.get("recipe") and (recipe is None or name in tables.bundled_names("stages"))
         table = remembered["table"] if kept else _anchored(recipes.read_recipe(name))
-        given = {key: str(value) for key, value in (("model.source", model), ("data.source", data)) if value is not None}
+        given = {
+            key: str(value) for key, value in (("model.source", model), ("data.source", data)) if value is not None
+        }
         typed = recipes.apply_overrides(recipes.apply_overrides({}, given), overrides)
         changes = tables.merge(remembered.get("overrides", {}), _anchored(typed))
         return cls(name, table, changes, recipes.check_recipe(tables.merge(table, changes)))

@@ -37,9 +37,16 @@ def _problem(
     settings, scale = windows.settings, baselines.usual_scale(geometry, target)
     if settings.init_factors:
         seeds = [read_factors(Path(settings.init_factors), geometry, scale), *seeds]
-    select, report = windows.available("select", settings.select_windows), windows.available("report", settings.report_windows)
+    select, report = (
+        windows.available("select", settings.select_windows),
+        windows.available("report", settings.report_windows),
+    )
     polish = settings.strategy == "memetic" and windows.kind("fit") != "full" == windows.kind("polish")
-    steps = _POLISH_STEPS * bool(settings.minutes and settings.confirm) if settings.polish_steps is None else settings.polish_steps
+    steps = (
+        _POLISH_STEPS * bool(settings.minutes and settings.confirm)
+        if settings.polish_steps is None
+        else settings.polish_steps
+    )
     return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed, steps * polish)
 
 
@@ -102,7 +109,9 @@ def search(stage: Stage, load: Callable[[], LanguageModel], windows: SearchWindo
 
         def record(row: dict[str, Any]) -> None:
             rows.append(row)
-            figures = {key: row[key] for key in ("loss", "seconds", "candidates", "evaluations") if row[key] is not None}
+            figures = {
+                key: row[key] for key in ("loss", "seconds", "candidates", "evaluations") if row[key] is not None
+            }
             stage.metrics.log("search", row["generation"], figures)
             best = min(rows, key=lambda each: np.inf if each["loss"] is None else each["loss"])["best"]
             processes.on_main(lambda: files.write_record(stage.folder / BEST_SO_FAR, best))

@@ -41,7 +41,9 @@ def holding(folder: Path) -> Iterator[None]:
             each.release()
 
 
-def _record_start(stage: Stage, parent: str | None, parent_digest: str | None, texts: Sequence[Corpus]) -> dict[str, Any]:
+def _record_start(
+    stage: Stage, parent: str | None, parent_digest: str | None, texts: Sequence[Corpus]
+) -> dict[str, Any]:
     path, settings = stage.folder / SETTINGS, stage_settings(stage.recipe, stage.name)
     inputs = {"parent": parent, "parent_digest": parent_digest, "data": [corpus.fingerprint for corpus in texts]}
     if not path.exists():
@@ -50,7 +52,9 @@ def _record_start(stage: Stage, parent: str | None, parent_digest: str | None, t
     refuse_changes(stored["settings"], settings, stage.folder)
     for key, what in (("data", "text"), ("parent_digest", "parent checkpoint")):
         if stored[key] != inputs[key]:
-            raise LongctxError(f"The {what} has changed since {stage.folder} was started. Restore it, or remove that folder.")
+            raise LongctxError(
+                f"The {what} has changed since {stage.folder} was started. Restore it, or remove that folder."
+            )
     return stored
 
 

@@ -56,7 +56,9 @@ class Stage:
         step |= verdict.lineage_entry() if verdict else {}
         moved = replace(before, stage=self.name, parent=parent.source, lineage=[*before.lineage, step])
         retrieval = retrieval or before.trained_on_retrieval
-        return replace(moved, trained_on_retrieval=retrieval, settings=stage_settings(self.recipe, self.name), **changes)
+        return replace(
+            moved, trained_on_retrieval=retrieval, settings=stage_settings(self.recipe, self.name), **changes
+        )
 
     def save(self, model: PreTrainedModel, manifest: Manifest) -> None:
         processes.on_main(lambda: save_checkpoint(self.folder / CHECKPOINT, model, self.tokenizer, manifest))

@@ -26,7 +26,9 @@ def _search_into(out: Path, stage_name: str, request: Request, target: int) -> N
     assert base.adopted is not None
     check_extension(base.config, base.window, target)
     if recipe.model.drop_layers or recipe.model.kv_heads or recipe.model.tokenizer:
-        raise LongctxError("A search leaves the weights alone. Use longctx run to change layers, heads or the tokenizer.")
+        raise LongctxError(
+            "A search leaves the weights alone. Use longctx run to change layers, heads or the tokenizer."
+        )
     parent = Checkpoint(base.adopted.source, base.config, base.manifest)
     with session.holding(work):
         stage = Stage(stage_name, work, recipe, Splits(recipe.data, base.tokenizer))

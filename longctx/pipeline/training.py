@@ -26,7 +26,12 @@ from longctx.train.step import micro_batches
 
 
 def mixture_for(
-    stage: Stage, settings: TrainSettings, gate: GateSettings, base_window: int, target: int | None, chat: Corpus | None = None
+    stage: Stage,
+    settings: TrainSettings,
+    gate: GateSettings,
+    base_window: int,
+    target: int | None,
+    chat: Corpus | None = None,
 ) -> Mixture:
     # Each stage has its own order, so that a later one does not see an earlier one's text again first.
     seed = int.from_bytes(f"{stage.recipe.seed}/{stage.name}".encode())

@@ -16,10 +16,22 @@ _SECTIONS = (
         "Test text, with the weights that the search saw, before that stage's fine-tuning. Each point is the mean up "
         "to that length. Weighted windows estimate a length from fewer tokens; full windows are the true length.",
     ),
-    (plots.perplexity_by_position, "Perplexity by position", "The same windows. A model that uses its window stays level."),
-    (plots.factors, "Factors", "How many times slower each rotary pair turns than in the base, beside the closed forms."),
+    (
+        plots.perplexity_by_position,
+        "Perplexity by position",
+        "The same windows. A model that uses its window stays level.",
+    ),
+    (
+        plots.factors,
+        "Factors",
+        "How many times slower each rotary pair turns than in the base, beside the closed forms.",
+    ),
     (plots.search_progress, "Search", "One point a generation."),
-    (plots.training, "Training", "Passkey accuracy here is on held-out windows of the training kind. The gate is the proof."),
+    (
+        plots.training,
+        "Training",
+        "Passkey accuracy here is on held-out windows of the training kind. The gate is the proof.",
+    ),
     (plots.short_inputs, "Short inputs", "The default export serves the long set at every length."),
 )
 

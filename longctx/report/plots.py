@@ -132,7 +132,13 @@ def training(stages: Stages) -> Figure | None:
     figure, panels = _panels(trained, "Loss", "Step")
     for stage, axis in list(panels):
         axis.plot(*stage.series("train", "loss"), color="#56B4E9", linewidth=0.6, label="training loss")
-        axis.plot(*stage.series("train", "validation_loss"), "o-", color="#0072B2", markersize=3, label="validation loss on text")
+        axis.plot(
+            *stage.series("train", "validation_loss"),
+            "o-",
+            color="#0072B2",
+            markersize=3,
+            label="validation loss on text",
+        )
         if (accuracy := stage.series("train", "passkey_accuracy"))[0]:
             right = axis.twinx()
             right.plot(*accuracy, "s--", color="#D55E00", markersize=3, label="passkey accuracy (right)")
@@ -146,11 +152,15 @@ def short_inputs(stages: Stages) -> Figure | None:
     if not measured:
         return None
     names = {"base": "base"} | {
-        f"{when}_{which}": f"{which} set, {when} recovery" for which in ("long", "short") for when in ("before", "after")
+        f"{when}_{which}": f"{which} set, {when} recovery"
+        for which in ("long", "short")
+        for when in ("before", "after")
     }
     figure = Figure(figsize=(7, 2.6), layout="constrained")
     axis, colours = figure.add_subplot(), ["#999999", "#9ecae1", "#0072B2", "#a1d9c5", "#009E73"]
-    axis.bar_label(axis.barh(list(names.values()), [measured[key] for key in names], color=colours), fmt="%.4g", padding=3)
+    axis.bar_label(
+        axis.barh(list(names.values()), [measured[key] for key in names], color=colours), fmt="%.4g", padding=3
+    )
     axis.axvline(measured["base"], color="#555555", linewidth=0.8, linestyle=":")
     axis.set_xlabel("Perplexity at the base's window")
     axis.invert_yaxis()

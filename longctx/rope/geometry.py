@@ -39,7 +39,9 @@ class Geometry:
 
     def check(self, factors: RopeFactors) -> None:
         if len(factors.factors) != self.pairs:
-            raise LongctxError(f"There are {len(factors.factors)} factors, but the model has {self.pairs} rotary pairs.")
+            raise LongctxError(
+                f"There are {len(factors.factors)} factors, but the model has {self.pairs} rotary pairs."
+            )
 
     def compose(self, long: RopeFactors, short: RopeFactors | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The long and short factors over plain RoPE. Without `short`, one set serves every length."""

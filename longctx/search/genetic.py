@@ -32,7 +32,9 @@ def _mutate(parent: RopeFactors, rate: float, top: int) -> list[int]:
     last = len(genes) - 2
     for index in range(last + 1):
         if random.random() < rate:
-            genes[index] = random.randint(genes[index - 1] if index else _GRID, genes[index + 1] if index < last else top)
+            genes[index] = random.randint(
+                genes[index - 1] if index else _GRID, genes[index + 1] if index < last else top
+            )
     if random.random() < rate:
         genes[-1] = random.choice(START_TOKENS)
     return genes
@@ -63,10 +65,14 @@ def genetic(
         seen.add(candidate)
         return candidate
 
-    parents = [_candidate([*(min(gene, top) for gene in _genes(each)[:-1]), each.start_tokens], scale) for each in seeds]
+    parents = [
+        _candidate([*(min(gene, top) for gene in _genes(each)[:-1]), each.start_tokens], scale) for each in seeds
+    ]
     seen.update(parents)
     for generation in range(settings.generations + 1):
-        kinds = [False] * mutations + [True] * crossovers if generation else [False] * (settings.population - len(parents))
+        kinds = (
+            [False] * mutations + [True] * crossovers if generation else [False] * (settings.population - len(parents))
+        )
         with seeded(seed, generation):
             population = parents + [child(parents, cross) for cross in kinds]
         losses = ledger.losses(population, "fit", settings.windows)

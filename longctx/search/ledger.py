@@ -6,9 +6,9 @@ decisions about time are also the same in a replay, and in every process.
 """
 
 import math
-from time import perf_counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Literal
 
 from longctx import files

@@ -87,7 +87,9 @@ def memetic(
 ) -> Iterator[Generation]:
     search = _Memetic(ledger, settings, ratio)
     # No serving engine can express a start-token threshold.
-    population = [replace(s, start_tokens=0, attention_scale=settings.attention_scale or s.attention_scale) for s in seeds]
+    population = [
+        replace(s, start_tokens=0, attention_scale=settings.attention_scale or s.attention_scale) for s in seeds
+    ]
     lowest, stale = math.inf, 0
     for generation in range(settings.generations + 1):
         note, search.walkers = "", []
@@ -95,7 +97,9 @@ def memetic(
             if generation:
                 size = settings.step_size * _STEP_DECAY ** min(generation - 1, 5)
                 if settings.gradient_steps and search.gradients_fit:
-                    population = search.descend(population[: settings.elites], size, settings.gradient_steps) + population
+                    population = (
+                        search.descend(population[: settings.elites], size, settings.gradient_steps) + population
+                    )
                     note = "" if search.gradients_fit else "Gradients do not fit in memory, so evolution goes on alone."
                 with seeded(seed, generation):
                     population += search.breed(population, size)
@@ -111,7 +115,9 @@ def memetic(
             return
 
 
-def polished(ledger: Ledger, start: RopeFactors, settings: SearchSettings, ratio: float, steps: int) -> list[RopeFactors]:
+def polished(
+    ledger: Ledger, start: RopeFactors, settings: SearchSettings, ratio: float, steps: int
+) -> list[RopeFactors]:
     """Gradient steps at true length, which skip windows only estimate. Empty if not one step fits in time or memory."""
     search = _Memetic(ledger, settings, ratio)
     with suppress(OutOfTime):

@@ -53,7 +53,9 @@ def _fit_to_budget(ledger: Ledger, problem: Problem, budget: float) -> tuple[int
     select, report, methods = problem.select_windows, problem.report_windows, len(problem.baselines)
 
     def cost() -> float:
-        return ledger.seconds * ((methods + _FINALISTS + bool(problem.polish_steps)) * select - 1 + (methods + 1) * report)
+        return ledger.seconds * (
+            (methods + _FINALISTS + bool(problem.polish_steps)) * select - 1 + (methods + 1) * report
+        )
 
     while cost() > _MOST_FOR_COMPARING * budget and (select > 1 or report > 2):
         select, report = (select - 1, report) if select > max(1, report - 2) or report <= 2 else (select, report - 1)
@@ -87,7 +89,10 @@ def _finalists(generations: Sequence[Generation]) -> list[RopeFactors]:
 
 
 def run_search(
-    ledger: Ledger, problem: Problem, settings: SearchSettings, record: Callable[[dict[str, Any]], None] = lambda row: None
+    ledger: Ledger,
+    problem: Problem,
+    settings: SearchSettings,
+    record: Callable[[dict[str, Any]], None] = lambda row: None,
 ) -> Outcome:
     """`record` is given each generation's row of the history as it ends."""
     select, report, notes = problem.select_windows, problem.report_windows, []
@@ -96,7 +101,9 @@ def run_search(
         budget = 60 * settings.minutes
         select, report, reserve = _fit_to_budget(ledger, problem, budget)
         end = max(budget - reserve, ledger.seconds + _LEAST_FOR_SEARCHING * budget)
-        ledger.limit = ledger.seconds + (end - ledger.seconds) * (_EVOLVING_BEFORE_POLISH if problem.polish_steps else 1)
+        ledger.limit = ledger.seconds + (end - ledger.seconds) * (
+            _EVOLVING_BEFORE_POLISH if problem.polish_steps else 1
+        )
         if end + reserve > 1.05 * budget:
             notes.append(f"The smallest comparison takes about {reserve / 60:.1f} minutes, so the budget is overrun.")
             console.say(notes[-1])
@@ -119,12 +126,16 @@ def run_search(
     selection = dict(zip(entrants, ledger.losses(list(entrants.values()), "select", select), strict=True))
     if problem.polish_steps:
         ledger.limit = end + ledger.seconds - before  # the selection's time was already set aside
-        found = polished(ledger, entrants[min(selection, key=selection.__getitem__)], settings, problem.ratio, problem.polish_steps)
+        found = polished(
+            ledger, entrants[min(selection, key=selection.__getitem__)], settings, problem.ratio, problem.polish_steps
+        )
         ledger.limit = math.inf
         for factors in found:
             entrants["polished"], (selection["polished"],) = factors, ledger.losses(found, "select", select)
         if not found:
-            notes.append("No gradient step at true length fitted in the memory and time, so the finalists stand as they are.")
+            notes.append(
+                "No gradient step at true length fitted in the memory and time, so the finalists stand as they are."
+            )
     name = min(selection, key=selection.__getitem__)
     if not math.isfinite(selection[name]):
         raise LongctxError("No factors gave a finite loss. Try --set runtime.precision=fp32.")

@@ -99,7 +99,11 @@ class Checkpoint:
             manifest = Manifest.read(folder)
             _verify(folder, manifest)
             config = load_config(str(source))
-            return cls(str(source), rope.with_positions(config, manifest.base_positions) if manifest.factors else config, manifest)
+            return cls(
+                str(source),
+                rope.with_positions(config, manifest.base_positions) if manifest.factors else config,
+                manifest,
+            )
         config = load_config(str(source))
         window = getattr(config, "max_position_embeddings", None) or usual_window
         return cls(str(source), config, Manifest("base", window, window))
@@ -135,7 +139,11 @@ class Checkpoint:
 
 
 def save_checkpoint(
-    folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, manifest: Manifest, extras: Sequence[Path] = ()
+    folder: Path,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    manifest: Manifest,
+    extras: Sequence[Path] = (),
 ) -> None:
     """`model.config` states the base's RoPE; the saved config has the factors composed in."""
     with files.atomic(folder) as partial, build.explained(f"write {folder}"):
@@ -144,7 +152,10 @@ def save_checkpoint(
         tokenizer.save_pretrained(partial)
         if manifest.factors:
             rope.scaled_config(model.config, manifest.window, manifest.factors).save_pretrained(partial)
-        record = asdict(manifest) | {"base_positions": rope.position_settings(model.config), "files": files.inventory(partial)}
+        record = asdict(manifest) | {
+            "base_positions": rope.position_settings(model.config),
+            "files": files.inventory(partial),
+        }
         files.write_record(partial / MANIFEST, record)
         for extra in extras:
             shutil.copyfile(extra, partial / extra.name)

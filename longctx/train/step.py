@@ -61,7 +61,10 @@ def accumulate(accelerator: Accelerator, model: Any, passes: Sequence[Batch], to
     for index, batch in enumerate(passes):
         # Holding gradients back under FSDP would keep them unsharded.
         wait = index < len(passes) - 1 and not accelerator.is_fsdp2
-        with accelerator.no_sync(model) if wait else nullcontext(), _forward(accelerator, model, batch) as (scores, text):
+        with (
+            accelerator.no_sync(model) if wait else nullcontext(),
+            _forward(accelerator, model, batch) as (scores, text),
+        ):
             # The processes' gradients are averaged, so each is scaled up by their number.
             accelerator.backward(scores.loss * (accelerator.num_processes / total_weight))
             text = text.to(sums.device)

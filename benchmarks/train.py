@@ -1,0 +1,55 @@
+"""Tokens a second beside transformers' Trainer: the same model, batches, optimizer, clipping and threads.
+
+python benchmarks/train.py
+"""
+
+import statistics
+import tempfile
+import time
+
+from common import hardware, llama, print_table, random_rows
+from transformers import PreTrainedConfig, Trainer, TrainingArguments, logging
+from transformers.trainer_callback import PrinterCallback
+
+from longctx.batch import Batch
+from longctx.config.schema import RuntimeSettings, TrainSettings
+from longctx.model.build import new_model
+from longctx.model.language import LanguageModel
+from longctx.train.loop import train
+
+ROUNDS = 3
+CASES = {
+    "2 layers of 128, vocabulary 1,024; 8 x 256": ((128, 256, 2, 4, 1024), 8, 256, 30),
+    "4 layers of 256, vocabulary 32,000; 2 x 1,024": ((256, 768, 4, 4, 32_000), 2, 1024, 3),
+}
+
+
+def longctx_seconds(config: PreTrainedConfig, steps: list[list[Batch]]) -> float:
+    model, started = LanguageModel(new_model(config, 0), RuntimeSettings(precision="fp32")), time.perf_counter()
+    train(model, steps, TrainSettings())
+    return time.perf_counter() - started
+
+
+def trainer_seconds(config: PreTrainedConfig, steps: list[list[Batch]]) -> float:
+    rows = [{"input_ids": row.ids[0], "labels": row.ids[0]} for step in steps for row in step]
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
+        arguments = TrainingArguments(folder, per_device_train_batch_size=len(steps[0]), max_steps=len(steps), **quiet)
+        trainer = Trainer(new_model(config, 0), arguments, train_dataset=rows)
+        trainer.remove_callback(PrinterCallback)
+        started = time.perf_counter()
+        trainer.train()
+        return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    logging.set_verbosity_error()
+    print(hardware())
+    table = []
+    for name, (sizes, rows, length, count) in CASES.items():
+        steps = [[random_rows(1, length, sizes[-1], step * rows + row) for row in range(rows)] for step in range(count)]
+        # The two take turns, so that a change in the machine's speed falls on both.
+        rounds = [[run(llama(*sizes), steps) for run in (longctx_seconds, trainer_seconds)] for _ in range(ROUNDS)]
+        ours, theirs = (count * rows * length / statistics.median(column) for column in zip(*rounds, strict=True))
+        table.append((name, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"))
+    print_table(["Llama; rows x tokens", "longctx, tokens a second", "Trainer", "Ratio"], table)
