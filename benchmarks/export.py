@@ -30,7 +30,8 @@ with torch.no_grad():
     cached = model.generate(ids[:, : original - 8], max_new_tokens=16, min_new_tokens=16, do_sample=False)
     uncached = model(cached, use_cache=False, logits_to_keep=17).logits[0, :-1].argmax(-1)
 same = cached[0, -16:].tolist() == uncached.tolist()
-print(json.dumps([transformers.__version__, losses.mean().exp().item(), losses[length // 2 :].mean().exp().item(), same]))
+whole, half = (part.mean().exp().item() for part in (losses, losses[length // 2 :]))
+print(json.dumps([transformers.__version__, whole, half, same]))
 """
 
 

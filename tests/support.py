@@ -22,6 +22,7 @@ SIZES = {
     "max_position_embeddings": WINDOW, "initializer_range": 0.2, "pad_token_id": None, "bos_token_id": None,
     "eos_token_id": 0,
 }  # fmt: skip
+SLIDING_THEN_GLOBAL = ["sliding_attention", "full_attention"]
 GROUPED = {"num_key_value_heads": 1}
 FAMILIES = {
     "llama": GROUPED,
@@ -30,7 +31,7 @@ FAMILIES = {
     "qwen3": GROUPED | {"head_dim": 16},
     "phi3": GROUPED | {"partial_rotary_factor": 0.75, "original_max_position_embeddings": WINDOW},
     "gpt_neox": {"rotary_pct": 0.5},
-    "gemma3_text": GROUPED | {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": GROUPED | {"head_dim": 16, "sliding_window": 8, "layer_types": SLIDING_THEN_GLOBAL},
     "qwen3_next": GROUPED | {
         "head_dim": 16, "partial_rotary_factor": 0.5, "layer_types": ["linear_attention", "full_attention"],
         "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
@@ -68,7 +69,7 @@ gate = { trials = 3, min_accuracy = 0.0 }
 [recover]
 max_perplexity_ratio = 2.0
 perplexity_windows = 3
-train = { steps = 4, batch_rows = 2, short_share = 0.5, lr = 1e-3, validation_rows = 1 }
+train = { steps = 4, window = "weighted", skip_tokens = 128, batch_rows = 2, short_share = 0.5, lr = 1e-3, validation_rows = 1 }
 search = { windows = 1, generations = 1, gradient_steps = 1, report_windows = 0 }
 gate = { trials = 2, min_accuracy = 0.0 }
 """  # noqa: E501

@@ -170,8 +170,9 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about mac
 @pytest.mark.parametrize(
     "asked",
     [
-        "runtime.precision=fp16", "runtime.attention=flash", "runtime.offload_activations=true", "runtime.offload_cache=true",
-        "runtime.pin_memory=true", "ACCELERATE_USE_FSDP=true", "PARALLELISM_CONFIG_CP_SIZE=2",
+        "runtime.precision=fp16", "runtime.attention=flash", "runtime.offload_activations=true",
+        "runtime.offload_cache=true", "runtime.pin_memory=true", "ACCELERATE_USE_FSDP=true",
+        "PARALLELISM_CONFIG_CP_SIZE=2",
     ],
 )  # fmt: skip
 def test_t8_what_the_hardware_cannot_honour_is_refused(cli, recipe, tmp_path, monkeypatch, asked):
@@ -204,8 +205,8 @@ def test_i2_a_broken_flash_attn_falls_back_to_sdpa_and_says_so(tmp_path, monkeyp
 
 
 EIGHT_B = SIZES | {
-    "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32,
-    "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192,
+    "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192,
 }  # fmt: skip
 
 

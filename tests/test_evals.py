@@ -16,7 +16,8 @@ from longctx.evals.intervals import perplexity_interval, proportion_interval
 from longctx.evals.retrieval import Examiner, Trial
 
 SUITES = bundled_names("eval")
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"
 
 
 def accuracy(tokenizer, suite, answer):

@@ -101,9 +101,9 @@ def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> No
         notes += [f"{stage.name}: {failure}." for failure in verdict.failures] + verdict.notes
         if measured := verdict.perplexity:
             notes.append(
-                f"Short-input perplexity: base {measured['base']:.4g}; long factors {measured['before_long']:.4g} before "
-                f"recovery and {measured['after_long']:.4g} after; short factors {measured['before_short']:.4g} and "
-                f"{measured['after_short']:.4g}."
+                f"Short-input perplexity: base {measured['base']:.4g}; long factors {measured['before_long']:.4g} "
+                f"before recovery and {measured['after_long']:.4g} after; short factors "
+                f"{measured['before_short']:.4g} and {measured['after_short']:.4g}."
             )
     table(["Stage", "State", "Gate", "95% at the longest", "Time"], lines)
     out("\n".join([*dict.fromkeys(notes), f"Next: {_next_command(found, run_dir)}"]))
@@ -123,8 +123,8 @@ def search(result: dict[str, Any]) -> None:
     if rows:
         table(["Method", "Perplexity", "95% interval", "Over searched", "95% interval, paired"], rows)
         out(
-            f"Test text: {result['results'][0]['windows']} {result['windows']['report']} windows of {result['length']:,} "
-            f"tokens, scored at up to {result['positions']:,} positions each."
+            f"Test text: {result['results'][0]['windows']} {result['windows']['report']} windows of "
+            f"{result['length']:,} tokens, scored at up to {result['positions']:,} positions each."
         )
     if result["winner"] != "searched":
         out(f"No candidate beat {result['winner']} on the selection windows, so those are the factors kept.")

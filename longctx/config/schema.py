@@ -12,6 +12,7 @@ Whole = Annotated[int, Field(ge=0, strict=True)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0)]
+USUAL_STEPS = 400
 WindowKind = Literal["full", "weighted", "plain"]
 
 
@@ -132,6 +133,13 @@ class WindowSettings(Settings):
     """The pieces that a skip window is cut into."""
     skip_layout: Literal["even", "tail"] = "even"
     """`even` pieces are all scored. With `tail`, half the tokens are one last piece, and only its end is scored."""
+
+    def real_tokens(self, span: int) -> int:
+        return span if self.window == "full" else min(span, self.skip_tokens)
+
+    def kind(self, span: int) -> WindowKind:
+        """A skip window with room for the whole span skips nothing."""
+        return self.window if self.real_tokens(span) < span else "full"
 
 
 class TrainSettings(WindowSettings):

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from longctx.batch import Batch
-from longctx.config.schema import TrainSettings
+from longctx.config.schema import USUAL_STEPS, TrainSettings
 from longctx.data.corpus import Corpus
 from longctx.data.needles import Prompter
-from longctx.data.windows import FULL, cut_window, real_tokens, repeat_row
+from longctx.data.windows import FULL, cut_window, repeat_row
 from longctx.errors import LongctxError
 
 _WARM_UP_LENGTH = 48
-_USUAL_STEPS = 400
 
 
 @functools.lru_cache(maxsize=4)
@@ -47,8 +46,12 @@ class Mixture:
         return 1 - self.settings.needle_share if self.chat else self.settings.short_share
 
     @property
+    def window_kind(self) -> str:
+        return self.settings.kind(self.target) if self.target else "full"
+
+    @property
     def slot_tokens(self) -> int:
-        long = real_tokens(self.target, self.settings) if self.target and self.short_share < 1 else 0
+        long = self.settings.real_tokens(self.target) if self.target and self.short_share < 1 else 0
         return max(long, *self.lengths) if self.short_share else long
 
     def _windows(self, corpus: Corpus) -> tuple[int, int]:
@@ -71,7 +74,7 @@ class Mixture:
                 / (self.short_share or 1 if self.chat else 1)
             )
             return settings.repeat_steps + math.ceil(slots / settings.batch_rows)
-        return settings.steps or _USUAL_STEPS
+        return settings.steps or USUAL_STEPS
 
     def _start(self, corpus: Corpus, sample: int) -> int:
         count, stride = self._windows(corpus)
@@ -83,13 +86,15 @@ class Mixture:
 
     def _row(self, corpus: Corpus, start: int, span: int, long: bool, needle: bool, rng: np.random.Generator) -> Batch:
         settings, task = self.settings, self.prompter.task(rng, for_gate=False) if needle else None
-        options = {"answer_weight": settings.answer_weight, "isolate": settings.isolate_documents}
-        row = cut_window(corpus, start, span, rng, settings if long else FULL, task, **options)  # type: ignore[arg-type]
+        shape, weight = settings if long else FULL, settings.answer_weight
+        row = cut_window(
+            corpus, start, span, rng, shape, task, answer_weight=weight, isolate=settings.isolate_documents
+        )
         return replace(row, weights=row.weights * row.answer) if long and self.chat else row
 
     def _long_rows(self, sample: int, rng: np.random.Generator) -> list[Batch]:
         assert self.target is not None
-        tokens, start, rows = real_tokens(self.target, self.settings), self._start(self.corpus, sample), []
+        tokens, start, rows = self.settings.real_tokens(self.target), self._start(self.corpus, sample), []
         for index in range(self.slot_tokens // tokens):
             whole = rng.random() < self.settings.full_span_share
             span = self.target if whole else round(math.exp(rng.uniform(math.log(tokens), math.log(self.target))))
@@ -119,7 +124,7 @@ class Mixture:
         """Raise now if any window would lack text, or room for its prompt."""
         self._windows(self.corpus)
         self._windows(self.chat or self.corpus)
-        long = [real_tokens(self.target, self.settings)] if self.target and self.short_share < 1 else []
+        long = [self.settings.real_tokens(self.target)] if self.target and self.short_share < 1 else []
         validation.require(max(long or self.lengths), "a validation window")
         short_needles = self.settings.short_needle_share if self.target else self.settings.needle_share
         for length in [*(long if self.settings.needle_share else ()), *(self.lengths if short_needles else ())]:

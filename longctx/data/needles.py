@@ -1,5 +1,6 @@
 """Retrieval tasks in a suite's wording, as tokens."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -65,7 +66,7 @@ class Prompter:
         for index in range(suite.keys):
             if suite.kind == "tracking":
                 variables, value = names[index * suite.values : (index + 1) * suite.values], next(keys)
-                links = [_fill(suite.link, name=n, source=s) for s, n in zip(variables, variables[1:], strict=False)]
+                links = [_fill(suite.link, name=n, source=s) for s, n in itertools.pairwise(variables)]
                 chains.append([_fill(suite.needle, name=variables[0], value=value), *links])
                 if index == 0:
                     expected, subject = variables, {"value": value}

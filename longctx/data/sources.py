@@ -66,7 +66,7 @@ def _local(root: Path, settings: DataSettings) -> dict[str, Split]:
     if root.is_file():
         return {"train": _files_split(str(root), [root], read)}
     visible = [p for p in sorted(root.rglob("*")) if not any(part[0] == "." for part in p.relative_to(root).parts)]
-    paths = [path for path in visible if path.is_file() and readers.format_of(path)]
+    paths = [path for path in visible if path.is_file() and readers.format_of(path) and path.stem != "README"]
     if any(readers.format_of(path) == "arrow" for path in paths):  # `save_to_disk` puts its notes beside the data
         paths = [path for path in paths if path.name not in ("state.json", "dataset_info.json", "dataset_dict.json")]
     if not paths:

@@ -17,10 +17,6 @@ _SINK_TOKENS = 4
 FULL = WindowSettings()
 
 
-def real_tokens(span: int, shape: WindowSettings) -> int:
-    return span if shape.window == "full" else min(span, shape.skip_tokens)
-
-
 def window_starts(corpora: Sequence[Corpus], length: int, stride: int | None = None) -> list[tuple[Corpus, int]]:
     """Whole windows from each document's start; a shorter document is joined with those after it.
 
@@ -66,9 +62,9 @@ def cut_window(
     answer_weight: float = 1.0,
     isolate: bool = False,
 ) -> Batch:
-    """One row that covers `span` positions. With a `task`, its needle lies at a random depth and its answer ends the row."""
+    """One row that covers `span` positions. A `task`'s needle lies at a random depth, and its answer comes last."""
     rng = rng or np.random.default_rng(0)
-    tokens, head = real_tokens(span, shape), task.head if task else corpus.start_tokens
+    tokens, head = shape.real_tokens(span), task.head if task else corpus.start_tokens
     count = tokens - (task.size if task else len(head))
     if count < 1:
         raise LongctxError(f"A window of {tokens} tokens is too short: its prompt alone takes {tokens - count}.")
@@ -92,7 +88,7 @@ def cut_window(
         documents = (corpus.documents(index) - corpus.documents(index[:1]))[nearest]
         weights[1:][np.diff(documents) > 0] = 0
     weights[0] = 0
-    stands_in = is_text & (np.arange(tokens) >= _SINK_TOKENS) & (shape.window == "weighted" and span > tokens)
+    stands_in = is_text & (np.arange(tokens) >= _SINK_TOKENS) & (shape.kind(span) == "weighted")
     columns = (
         ids,
         weights.astype(np.float32),

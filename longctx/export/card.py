@@ -7,6 +7,11 @@ from pathlib import Path
 from longctx.store.checkpoint import Manifest
 from longctx.store.verdict import Verdict
 
+NEOX_IN_VLLM = (
+    "Some vLLM versions build GPT-NeoX without its RoPE scaling, and would run this model unscaled. "
+    "Check a long prompt against transformers first."
+)
+
 
 def two_sets_behaviour(original: int) -> list[str]:
     return [
@@ -47,9 +52,7 @@ def model_card(name: str, manifest: Manifest, verdict: Verdict | None, two_sets:
         limits.append("The model was trained on retrieval examples, which flatters its passkey score.")
     if verdict and verdict.perplexity:
         after, base = verdict.perplexity["after_long"], verdict.perplexity["base"]
-        limits.append(
-            f"Perplexity at {manifest.base_window:,} tokens is {after:.4g} under the long factors; the base's is {base:.4g}."
-        )
+        limits.append(f"Short-input perplexity is {after:.4g} under the long factors; the base's is {base:.4g}.")
     if two_sets:
         limits += two_sets_behaviour(manifest.base_window)
     elif manifest.factors:
@@ -66,7 +69,8 @@ def model_card(name: str, manifest: Manifest, verdict: Verdict | None, two_sets:
         "\n## Serving\n",
         "From the folder that holds this one:\n",
         f"    model = transformers.AutoModelForCausalLM.from_pretrained({name!r})\n",
-        f"vLLM stops at the original window unless it is given the length:\n\n    vllm serve {path} --max-model-len {window}\n",
+        "vLLM stops at the original window unless it is given the length:\n",
+        f"    vllm serve {path} --max-model-len {window}\n",
         "For llama.cpp, use `longctx export --format gguf`, since its own converter drops the factors:\n",
         f"    llama-server -m model.gguf -c {window}\n",
     ]

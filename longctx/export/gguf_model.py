@@ -21,7 +21,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path, name: str, dtype: torch.dtype
     config = checkpoint.config
     if config.model_type != "llama" or config.hidden_act != "silu":
         raise LongctxError(
-            f"GGUF export is verified only for llama models with SiLU, and this is {config.model_type}. Use --format hf."
+            f"GGUF export is verified only for llama models with SiLU, not {config.model_type}. Use --format hf."
         )
     try:
         import gguf

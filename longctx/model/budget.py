@@ -7,7 +7,7 @@ from typing import Self
 from torch import nn
 from transformers import PreTrainedConfig
 
-from longctx.config.schema import RuntimeSettings, SearchSettings, TrainSettings, WindowSettings
+from longctx.config.schema import USUAL_STEPS, RuntimeSettings, SearchSettings, TrainSettings
 from longctx.model import build, footprint
 from longctx.model.footprint import Shape
 from longctx.runtime import devices, processes
@@ -53,10 +53,6 @@ class Phase:
     @property
     def peak(self) -> float:
         return sum(self.parts.values())
-
-
-def _real(span: int, shape: WindowSettings) -> int:
-    return span if shape.window == "full" else min(span, shape.skip_tokens)
 
 
 @dataclass(frozen=True)
@@ -119,7 +115,7 @@ class Budget:
 
     def search(self, settings: SearchSettings, span: int) -> Phase:
         """The compute is an upper bound: it takes no account of early stopping or a time budget."""
-        real, (_, mutations, crossovers) = _real(span, settings), settings.brood
+        real, (_, mutations, crossovers) = settings.real_tokens(span), settings.brood
         longest = span if settings.confirm else real
         parts, passes = self.scoring(longest).parts, settings.windows * (mutations + crossovers)
         activations, cache = parts["activations"], parts["cache"]
@@ -137,16 +133,20 @@ class Budget:
         flops += comparing * self._forward_flops(longest, min(longest, settings.confirm_positions))
         return self._phase("search", flops, weights=parts["weights"], activations=activations, cache=cache)
 
-    def training(self, settings: TrainSettings, base_window: int, target: int | None) -> Phase:
+    def training(self, settings: TrainSettings, base_window: int, target: int | None, epoch_tokens: int = 0) -> Phase:
         short = max(settings.lengths or (base_window,)) * settings.carry_windows
-        row = max(_real(target, settings), short if settings.short_share else 0) if target else short
+        row = max(settings.real_tokens(target), short if settings.short_share else 0) if target else short
         tokens = max(row, min(row * settings.batch_rows, self.runtime.micro_batch_tokens // row * row))
         frozen = self.inner_parameters * min(1, settings.freeze_layers / len(self.shape.windows))
         frozen += (self.parameters - self.inner_parameters) * settings.freeze_embeddings
         trained = settings.lora_rank * self.adapter_width if settings.lora_rank else self.parameters - frozen
         # Autocast keeps a half-precision copy of each trained weight through the forward pass.
         weights = 4 * self.parameters + (2 * trained if self.hardware.itemsize == 2 else 0)
-        total = settings.tokens or (settings.steps or 400) * settings.batch_rows * row
+        total = (
+            settings.tokens
+            or (settings.epochs or 0) * epoch_tokens
+            or (settings.steps or USUAL_STEPS) * settings.batch_rows * row
+        )
         state = {"weights": weights, "gradients": 4 * trained, "optimizer": 8 * trained}
         return self._phase(
             "train",

@@ -31,7 +31,7 @@ def _detached(value: Any) -> Any:
 
 def carried(module: Any, ids: Tensor, window: int) -> Tensor:
     """Run consecutive windows. Each starts from the state that the last one left, with no gradient through it."""
-    outputs, state = [], {}
+    outputs, state = [], dict[str, Any]()
     for piece in ids.split(window, 1):
         # The model overwrites the incoming state, which the backward pass still needs.
         with torch.autograd.graph.saved_tensors_hooks(

@@ -14,7 +14,7 @@ from longctx.errors import LongctxError
 from longctx.evals import retrieval
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
 from longctx.model.decode import Decoder
-from longctx.pipeline import session
+from longctx.pipeline import planning, session
 from longctx.pipeline.folder import resolve_checkpoint
 from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
@@ -59,6 +59,7 @@ def evaluate_retrieval(
     haystack = max(Splits(recipe.data, checkpoint.tokenizer).for_evaluation(), key=len) if data is not None else None
     examiner = retrieval.Examiner(Prompter(checkpoint.tokenizer, wording, chat), seed, haystack)
     planned, done = retrieval.plan_trials(wording, exact, trials), list[dict[str, Any]]()
+    planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
     examiner.prompt(planned[wording.control_trials])
     examiner.run_all(Decoder(checkpoint.load(recipe.runtime, two_sets)), planned, done)
     results, control = retrieval.tally(done)
@@ -100,6 +101,7 @@ def evaluate_perplexity(
     recipe, checkpoint, exact = _open(ckpt, data, overrides, lengths)
     corpora = Splits(recipe.data, checkpoint.tokenizer).for_evaluation()
     windows = {length: perplexity_windows(corpora, length, step, max_windows) for length in exact}
+    planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=False)
     model = checkpoint.load(recipe.runtime, two_sets)
     results = [measure_perplexity(model, windows[length], length, positions) for length in exact]
     return {"checkpoint": checkpoint.source, "results": results}

@@ -12,7 +12,7 @@ from longctx.config.schema import DataSettings
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
-from longctx.export.card import model_card, two_sets_behaviour
+from longctx.export.card import NEOX_IN_VLLM, model_card, two_sets_behaviour
 from longctx.export.gguf_model import write_gguf
 from longctx.export.hf import write_hf
 from longctx.export.verify import verify
@@ -38,8 +38,9 @@ def _without_start_tokens(checkpoint: Checkpoint, data: str | Path | None) -> tu
         model.install(factors)
         measured.append(measure_perplexity(model, windows, length, _COST_POSITIONS)["perplexity"])
     note = (
-        f"The start-token threshold of {manifest.factors.start_tokens} was dropped. Perplexity at {length:,} tokens went "
-        f"from {measured[0]:.5g} to {measured[1]:.5g} ({measured[1] / measured[0] - 1:+.2%}). Any gate ran with it."
+        f"The start-token threshold of {manifest.factors.start_tokens} was dropped; any gate ran with it. "
+        f"Perplexity at {length:,} tokens went from {measured[0]:.5g} to {measured[1]:.5g} "
+        f"({measured[1] / measured[0] - 1:+.2%})."
     )
     return replace(checkpoint, manifest=replace(manifest, factors=dropped)), note
 
@@ -77,6 +78,8 @@ def export_checkpoint(
 
     with files.atomic(path) as partial:
         if format == "hf":
+            if checkpoint.config.model_type == "gpt_neox" and manifest.factors:
+                notes.append(NEOX_IN_VLLM)
             write_hf(checkpoint, partial, _DTYPES[dtype], two_sets)
             console.say("Checking the export with stock transformers in a fresh process")
             gaps = verify(checkpoint, partial, _DTYPES[dtype], two_sets)

@@ -56,4 +56,4 @@ def run(stage: Stage, parent: Checkpoint) -> Verdict:
         retrieval = settings.finetune and training.plants_needles(settings.train)
         stage.save(model, stage.manifest(parent, retrieval, window=target, factors=factors, short_factors=None))
         del model
-    return gating.gate(stage, settings.gate, trained_on=training.window_kind(mixture) if mixture else None)
+    return gating.gate(stage, settings.gate, trained_on=mixture.window_kind if mixture else None)

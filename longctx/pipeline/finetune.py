@@ -55,4 +55,4 @@ def run(stage: Stage, parent: Checkpoint) -> Verdict:
         # The short set was searched for the weights as they were, so it is not carried over.
         stage.save(model, stage.manifest(parent, mixture.short_share < 1, short_factors=None))
         del model
-    return gating.gate(stage, stage.recipe.finetune.gate, trained_on=training.window_kind(mixture))
+    return gating.gate(stage, stage.recipe.finetune.gate, trained_on=mixture.window_kind)

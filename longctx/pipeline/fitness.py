@@ -33,19 +33,18 @@ class SearchWindows:
         self.starts = {pool: [start for _, start in window_starts([c], span)] for pool, c in self.corpora.items()}
         # A perplexity window never repeats text, so where the text cannot fill one, skips stand in.
         skips = settings if settings.window != "full" else settings.model_copy(update={"window": "weighted"})
-        fitted = settings if self.starts["fit"] and self.starts["validate"] else skips
+        fitted = FULL if settings.kind(span) == "full" and self.starts["fit"] and self.starts["validate"] else skips
         self.shapes: dict[Pool, WindowSettings] = {
             "fit": fitted,
             "validate": fitted,
             "polish": FULL if self.starts["polish"] else skips,
         }
         for pool in ("select", "report"):
-            wanted = settings.confirm or settings.window == "full"
+            wanted = settings.confirm or settings.kind(span) == "full"
             self.shapes[pool] = FULL if wanted and self.starts[pool] else skips
 
     def kind(self, pool: Pool) -> str:
-        shape = self.shapes[pool]
-        return "full" if shape.skip_tokens >= self.span and shape is not FULL else shape.window
+        return self.shapes[pool].kind(self.span)
 
     def available(self, pool: Pool, wanted: int) -> int:
         return min(wanted, len(self.starts[pool])) if self.shapes[pool].window == "full" else wanted

@@ -84,14 +84,15 @@ class RunFolder:
             return isinstance(error, Timeout)
 
     def stage(self, name: str, running: bool = False) -> StageStatus:
-        folder, state = self.path / name, "pending"
+        folder = self.path / name
+        state: State = "pending"
         checkpoint = folder / CHECKPOINT if (folder / CHECKPOINT).exists() else None
         verdict = Verdict.read(folder) if checkpoint else None
         if verdict:
             state = "passed" if verdict.passed else "failed"
         elif (folder / SETTINGS).exists():
             state = "running" if running else "interrupted"
-        return StageStatus(name, state, checkpoint, verdict)  # type: ignore[arg-type]
+        return StageStatus(name, state, checkpoint, verdict)
 
     def status(self) -> list[StageStatus]:
         if not (remembered := self.remembered()):

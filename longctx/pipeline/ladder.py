@@ -8,6 +8,7 @@ from pathlib import Path
 from longctx import files
 from longctx.config import recipes
 from longctx.config.recipes import Overrides
+from longctx.data.corpus import Corpus
 from longctx.data.splits import Splits
 from longctx.errors import GateFailed, LongctxError
 from longctx.pipeline import extend, finetune, planning, pretrain, recover, session
@@ -31,6 +32,7 @@ from longctx.store.checkpoint import Checkpoint
 from longctx.store.snapshots import damage
 
 Source = str | Path | None
+_FOLLOWERS = ("recover", "finetune")
 
 
 def _stage_name(text: str, known: Sequence[str], flag: str) -> str:
@@ -68,19 +70,23 @@ class _Run:
             raise LongctxError(problem)
         self.folder.rewind(found[0])
 
-    def _is_done(self, name: str, earlier_pending: bool) -> bool:
+    def _is_outdated(self, name: str) -> bool:
         """Recovery and chat tuning belong to the model they were made from. A longer extension outdates them."""
-        if name in ("recover", "finetune") and name in self.folder.started():
-            parent = self.folder.parent_of(name)
-            if earlier_pending or (parent and parent.name) != self.folder.settings(name)["parent"]:
-                return False
-        return self.folder.stage(name).verdict is not None
+        if name not in _FOLLOWERS or name not in self.folder.started():
+            return False
+        parent = self.folder.parent_of(name)
+        stored = self.folder.settings(name)["parent_digest"]
+        return not (parent and parent.verdict and parent.verdict.checkpoint_digest == stored)
+
+    def _is_done(self, name: str) -> bool:
+        return self.folder.stage(name).verdict is not None and not self._is_outdated(name)
 
     def check(self, names: Sequence[str]) -> Splits | None:
         """Prepare the text and try every setting, so that bad input is refused before any training."""
         pending: list[str] = []
         for name in names:
-            pending += [] if self._is_done(name, bool(pending)) else [name]
+            if (pending and name in _FOLLOWERS) or not self._is_done(name):
+                pending.append(name)
         if not pending:
             return None
         for target in filter(None, map(target_of, pending)):
@@ -92,7 +98,7 @@ class _Run:
             raise LongctxError("There is nothing to recover yet. Extend first: longctx run-stage extend --target N")
         for name in pending:
             stage = Stage(name, self.folder.path / name, self.recipe, splits)
-            if name in ("recover", "finetune"):
+            if name in _FOLLOWERS:
                 (recover if name == "recover" else finetune).check(stage, self.base, window)
             else:
                 (pretrain if name == "pretrain" else extend).check(stage, self.base)
@@ -100,21 +106,27 @@ class _Run:
         console.say(self.plan.describe())
         return splits
 
+    def _texts(self, stage: Stage) -> list[Corpus]:
+        """The text that a stage's result depends on."""
+        if stage.name == "pretrain" and self.recipe.model.source and not self.recipe.model.continue_pretraining:
+            return []
+        target, texts = target_of(stage.name), [stage.splits.validation, stage.splits.test]
+        if not target or recipes.extension_at(self.recipe, target).finetune:
+            texts.append(stage.splits.train)
+        return [*texts, finetune.conversations(stage).train] if stage.name == "finetune" else texts
+
     def execute(self, name: str, splits: Splits, is_last: bool) -> None:
+        if processes.on_main(lambda: self._is_done(name)):
+            return
+        if processes.on_main(lambda: self._is_outdated(name)):
+            console.say(f"{name} was made from an earlier model, so it moves to superseded/ and is done again.")
+            processes.on_main(lambda: self.folder.set_aside(self.folder.path / name))
         above = self.folder.parent_of(name)
-        if name in ("recover", "finetune") and name in self.folder.started() and above:
-            outdated = processes.on_main(lambda: self.folder.settings(name)["parent"] != above.name)
-            if outdated:
-                console.say(f"{name} was made before {above.name}, so it moves to superseded/ and is done again.")
-                processes.on_main(lambda: self.folder.set_aside(self.folder.path / name))
         parent = Checkpoint.open(above.checkpoint) if above and above.checkpoint else None
         stage = Stage(name, self.folder.path / name, self.recipe, splits)
-        measures_only = parent is None and self.recipe.model.source and not self.recipe.model.continue_pretraining
-        texts = [] if measures_only else [splits.validation, splits.test]
-        if not measures_only and (not target_of(name) or recipes.extension_at(self.recipe, target_of(name)).finetune):
-            texts += [splits.train, *([finetune.conversations(stage).train] if name == "finetune" else [])]
         self.remember(name)
-        with session.opened(stage, above and above.name, parent and parent.digest, texts), planning.advising(self.plan):
+        origin = (above.name, parent.digest) if above and parent else (None, None)
+        with session.opened(stage, origin[0], origin[1], self._texts(stage)), planning.advising(self.plan):
             if parent is None:
                 verdict = pretrain.run(stage, self.base)
             else:
@@ -134,8 +146,9 @@ class _Run:
             console.say(f"{name} failed its gate ({reasons}), and goes on because that was accepted.")
         else:
             raise GateFailed(
-                f"{name} failed its gate: {reasons}. {' '.join(verdict.notes)} Its checkpoint is kept. To go on anyway: "
-                f"longctx run --run-dir {shlex.quote(str(self.folder.path))} --accept-failed-gate {name}"
+                f"{name} failed its gate: {reasons}. {' '.join(verdict.notes)} Its checkpoint is kept. "
+                f"To go on anyway: longctx run --run-dir {shlex.quote(str(self.folder.path))} "
+                f"--accept-failed-gate {name}"
             )
 
     def go(self, names: Sequence[str], accept: Sequence[str]) -> None:
@@ -147,7 +160,7 @@ class _Run:
         splits = self.check(names)
         self.remember(None)
         for name in names:
-            if splits is not None and not processes.on_main(lambda name=name: self._is_done(name, False)):  # type: ignore[misc]
+            if splits is not None:
                 self.execute(name, splits, name == names[-1])
             self.conclude(name, name in accepted)
 

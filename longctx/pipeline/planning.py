@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from longctx.config import recipes, tables
 from longctx.config.recipes import Overrides
-from longctx.config.schema import Recipe
+from longctx.config.schema import Recipe, RuntimeSettings
 from longctx.errors import LongctxError
 from longctx.model import build, surgery
 from longctx.model.budget import Budget, Hardware, Phase
@@ -21,6 +21,8 @@ from longctx.pipeline.request import Request, ladder
 from longctx.runtime import devices
 from longctx.runtime.devices import GIB
 from longctx.store.checkpoint import Checkpoint
+
+_SURELY_TOO_LARGE = 1.2
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,12 @@ class Plan:
         return self.peak_gib <= self.memory_gib
 
     def to_dict(self) -> dict[str, Any]:
-        rows = [
+        rows: list[dict[str, Any]] = [
             {"stage": stage, "phase": phase.name, "peak_gib": round(phase.peak / GIB, 3), "flops": phase.flops}
             | {"parts": {part: round(size / GIB, 3) for part, size in phase.parts.items()}}
             for stage, phase in self.phases
         ]
-        worst = max(rows, key=lambda row: row["peak_gib"])  # type: ignore[arg-type,return-value]
+        worst = max(rows, key=lambda row: row["peak_gib"])
         summary = {"fits": self.fits, "peak_gib": worst["peak_gib"], "parts": worst["parts"], "advice": self.advice}
         return summary | {"memory_gib": round(self.memory_gib, 2), "estimate": True, "stages": rows}
 
@@ -74,7 +76,12 @@ def _phases(recipe: Recipe, budget: Budget, stages: Sequence[str], window: int) 
             yield stage, budget.search(settings.search, base_window if stage == "recover" else length)
         adopted = stage == "pretrain" and recipe.model.source and not recipe.model.continue_pretraining
         if not adopted and getattr(settings, "finetune", True):
-            yield stage, budget.training(settings.train, base_window, None if stage == "pretrain" else length)
+            yield (
+                stage,
+                budget.training(
+                    settings.train, base_window, None if stage == "pretrain" else length, recipe.data.train_tokens
+                ),
+            )
         yield stage, budget.gate(length, settings.gate.trials or 20)
 
 
@@ -118,7 +125,8 @@ def estimate(
         return plan
     if not (best := under(remedies)).fits:
         more = "more devices under FSDP2 (see launch/), a larger one" if hardware.gpu else "more memory"
-        advice = f"No settings make it fit: the estimate stays at {best.peak_gib:.1f} GiB. It needs {more} or a shorter target."
+        advice = f"No settings make it fit: the estimate stays at {best.peak_gib:.1f} GiB. "
+        advice += f"It needs {more} or a shorter target."
         return replace(plan, advice=[advice])
     for change in reversed(remedies.copy()):  # drop each that is not needed, the most intrusive first
         if under([other for other in remedies if other is not change]).fits:
@@ -139,9 +147,20 @@ def advising(plan: Plan) -> Iterator[None]:
             f"These lower it: {' '.join(plan.savings)}" if plan.savings else "Try a shorter target."
         ]
         raise LongctxError(
-            f"Out of memory; the estimated peak was {plan.peak_gib:.1f} of {plan.memory_gib:.1f} GiB. The last snapshot "
-            f"is intact, and runtime settings may change on a resume. {' '.join(advice)}"
+            f"Out of memory; the estimated peak was {plan.peak_gib:.1f} of {plan.memory_gib:.1f} GiB. The last "
+            f"snapshot is intact, and runtime settings may change on a resume. {' '.join(advice)}"
         ) from error
+
+
+def refuse_oversized(config: PreTrainedConfig, runtime: RuntimeSettings, length: int, decoding: bool) -> None:
+    """An evaluation far beyond the device is refused at once. On a CPU it would be killed without a word."""
+    budget = Budget.of(config, runtime, Hardware.here(runtime))
+    peak, memory = (budget.gate(length, 1) if decoding else budget.scoring(length)).peak, budget.hardware.memory
+    if peak > _SURELY_TOO_LARGE * memory:
+        advice = "a shorter length" + (", or --set runtime.offload_cache=true" if decoding and devices.on_gpu() else "")
+        raise LongctxError(
+            f"{length:,} tokens need about {peak / GIB:.0f} GiB, and there are {memory / GIB:.0f}. Try {advice}."
+        )
 
 
 def plan_run(

@@ -76,6 +76,4 @@ def run(stage: Stage, parent: Checkpoint) -> Verdict:
         return [] if ratio <= most else [f"short-input perplexity is {ratio:.3f} times the base's, above {most:g}"]
 
     measures = {name: functools.partial(_short_perplexity, stage, *subject) for name, subject in subjects.items()}
-    return gating.gate(
-        stage, settings.gate, trained_on=training.window_kind(mixture), perplexities=measures, judge=judge
-    )
+    return gating.gate(stage, settings.gate, trained_on=mixture.window_kind, perplexities=measures, judge=judge)

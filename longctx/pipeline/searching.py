@@ -56,6 +56,7 @@ def extension_problem(windows: SearchWindows, geometry: Geometry, parent: Manife
     seeds = [rivals[name] for name in ("PI", "NTK", "YaRN")]
     if windows.settings.strategy == "memetic":
         seeds += baselines.critical_family(geometry, target).values()
+        seeds += baselines.abrupt_family(geometry, target).values()
     if parent.factors:
         seeds += baselines.stretched(parent.factors, target / parent.window).values()
     return _problem(windows, geometry, target, rivals, seeds)
@@ -121,7 +122,7 @@ def search(stage: Stage, load: Callable[[], LanguageModel], windows: SearchWindo
         with console.progress("search, at most", total, amount_done()) as advance:
             outcome = run_search(ledger, problem, settings, record)
         snapshots.save()
-    result = {
+    result: dict[str, Any] = {
         "strategy": settings.strategy,
         "length": windows.span,
         "factors": outcome.factors.to_dict(),
@@ -137,6 +138,6 @@ def search(stage: Stage, load: Callable[[], LanguageModel], windows: SearchWindo
         "notes": outcome.notes,
     }
     processes.on_main(lambda: files.write_record(stage.folder / SEARCH, result))
-    scores = ", ".join(f"{row['method']} {row['perplexity']:.4g}" for row in result["results"])  # type: ignore[attr-defined]
+    scores = ", ".join(f"{row['method']} {row['perplexity']:.4g}" for row in result["results"])
     console.say(f"{stage.name}: kept the {outcome.winner} factors" + (f". Test perplexity: {scores}" if scores else ""))
     return outcome.factors

@@ -28,14 +28,15 @@ def prepare_process(recipe: Recipe) -> None:
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """The first process holds the lock for all. A folder that nothing was written to is not left behind."""
+    """The first process holds the lock for all. A new folder that nothing was written to is not left behind."""
     held: list[FileLock] = []
+    is_new = not folder.exists()
     processes.on_main(lambda: held.append(lock(folder)))
     try:
         yield
     finally:
         for each in held:
-            if [path.name for path in folder.glob("*")] == [".lock"]:
+            if is_new and [path.name for path in folder.glob("*")] == [".lock"]:
                 with suppress(OSError):
                     files.remove(folder)
             each.release()

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from longctx import files
 from longctx.config.schema import GateSettings, Recipe
 from longctx.config.suites import load_suite
 from longctx.data.needles import Prompter
@@ -18,6 +19,7 @@ from longctx.pipeline.request import stage_settings
 from longctx.runtime import devices, processes
 from longctx.store.checkpoint import Checkpoint, Manifest, save_checkpoint
 from longctx.store.snapshots import Snapshots
+from longctx.store.verdict import VERDICT
 
 
 @dataclass
@@ -61,4 +63,5 @@ class Stage:
         )
 
     def save(self, model: PreTrainedModel, manifest: Manifest) -> None:
+        processes.on_main(lambda: files.remove(self.folder / VERDICT))  # it would be about other weights
         processes.on_main(lambda: save_checkpoint(self.folder / CHECKPOINT, model, self.tokenizer, manifest))

@@ -9,7 +9,7 @@ from longctx.config import recipes
 from longctx.config.recipes import Overrides
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
-from longctx.pipeline import extend, session
+from longctx.pipeline import extend, planning, session
 from longctx.pipeline.base import Base, check_extension
 from longctx.pipeline.folder import SEARCH, read_search
 from longctx.pipeline.request import Request, refuse_changes, stage_settings
@@ -35,7 +35,9 @@ def _search_into(out: Path, stage_name: str, request: Request, target: int) -> N
         extend.check_search(stage, base)
         console.say(f"Target: {target:,} tokens. Until the search ends, its best factors are in {work / BEST_SO_FAR}")
         with session.opened(stage, None, parent.digest, [stage.splits.validation, stage.splits.test]):
-            factors = extend.find_factors(stage, parent)
+            plan = planning.estimate(recipe, base.config, [stage_name], target)
+            with planning.advising(replace(plan, advice=[])):
+                factors = extend.find_factors(stage, parent)
         manifest = stage.manifest(parent, window=target, base_window=base.original_window, factors=factors)
         manifest = replace(manifest, stage="search", short_factors=None)
         extras = [path for name in (SEARCH, "metrics.jsonl") if (path := work / name).exists()]
@@ -60,7 +62,14 @@ def search_factors(
     length, out = recipes.length(target, "--target"), Path(out).expanduser().resolve()
     flags = {"strategy": strategy, "minutes": minutes, "init_factors": init_factors and str(init_factors)}
     given = {f"extend.search.{key}": value for key, value in flags.items() if value is not None}
-    request = Request.build(overrides=given, remembered=Request.build(recipe, model, data, overrides).to_record())
+    typed = Request.build(recipe, model, data, overrides).to_record()
+    if recipe is None:
+        # `adopt` keeps its search short because fine-tuning follows. Here the search is the whole job, so it
+        # runs until it stops improving, and `genetic` takes the published settings.
+        tuned = typed["table"]["extend"].pop("search")
+        if Request.build(overrides=given, remembered=typed).recipe.extend.search.strategy == "memetic":
+            typed["table"]["extend"]["search"] = {key: value for key, value in tuned.items() if key != "generations"}
+    request = Request.build(overrides=given, remembered=typed)
     name = f"extend-{length}"
     if processes.on_main(lambda: (out / MANIFEST).exists() and (out / SEARCH).exists()):
         stored: Manifest = Checkpoint.open(out).manifest

@@ -10,7 +10,6 @@ from longctx.batch import Batch
 from longctx.config.schema import GateSettings, TrainSettings
 from longctx.data.corpus import Corpus
 from longctx.data.mixture import Mixture
-from longctx.data.windows import real_tokens
 from longctx.errors import LongctxError
 from longctx.evals import intervals
 from longctx.model import build, recurrent
@@ -42,11 +41,6 @@ def plants_needles(settings: TrainSettings) -> bool:
     return bool(settings.needle_share or settings.short_needle_share)
 
 
-def window_kind(mixture: Mixture) -> str:
-    skips = mixture.target and real_tokens(mixture.target, mixture.settings) < mixture.target
-    return mixture.settings.window if skips else "full"
-
-
 def check_training(stage: Stage, mixture: Mixture, config: PreTrainedConfig) -> None:
     """Refuse now what would otherwise fail, or be quietly ignored, once training has begun."""
     settings, is_recurrent = mixture.settings, recurrent.is_recurrent(config)
@@ -60,7 +54,7 @@ def check_training(stage: Stage, mixture: Mixture, config: PreTrainedConfig) -> 
         raise LongctxError(f"isolate_documents does not work in {config.model_type} models.")
     if devices.context_parallel_size() > 1:
         needs_mask = {
-            "weighted skips": window_kind(mixture) == "weighted",
+            "weighted skips": mixture.window_kind == "weighted",
             "isolate_documents": settings.isolate_documents,
             "sliding-window layers": any(sliding_windows(config)),
             f"{config.model_type} models": is_recurrent or why_not_extensible(config) is not None,
@@ -102,7 +96,7 @@ def fit(
     total, inner = build.parameter_counts(stock)
     console.say(
         f"{stage.name}: training {total:,} parameters ({inner:,} without embeddings) for {len(mixture):,} steps of "
-        f"up to {mixture.slot_tokens * settings.batch_rows:,} tokens on {window_kind(mixture)} windows"
+        f"up to {mixture.slot_tokens * settings.batch_rows:,} tokens on {mixture.window_kind} windows"
     )
     model = LanguageModel(stock, runtime)
     adapters = choose_trainable(stock, settings, seed)

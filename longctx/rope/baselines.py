@@ -63,3 +63,10 @@ def eased(long: RopeFactors) -> dict[str, RopeFactors]:
     """Seeds for the short set: the long factors, taken part of the way back to 1."""
     logs = np.log(long.factors)
     return {f"eased to {power}": RopeFactors.nearest(power * logs, long.attention_scale) for power in (0, 0.5, 0.9)}
+
+
+def abrupt_family(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
+    """1 below a pair and s from it on. Gradient steps seldom cross the ridge between a ramp and such a shape."""
+    pairs, ratio = np.arange(geometry.pairs), target / geometry.window
+    cuts = sorted({max(round(_pair_that_turns(geometry, turns)), 1) for turns in (1, 2, 4, 8)})
+    return {f"abrupt at {cut}": RopeFactors(tuple(np.where(pairs < cut, 1, ratio)), 1.05) for cut in cuts}

@@ -40,7 +40,7 @@ def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[[fl
         TextColumn("{task.fields[remark]}", markup=False),
     )
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
-    task = bar.add_task(label, total=total, completed=done, remark="")
+    task = bar.add_task(label, total=total, completed=int(done), remark="")
 
     def update(now_done: float, remark: str) -> None:
         nonlocal printed

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -17,7 +18,8 @@ Result = TypeVar("Result")
 def state() -> PartialState:
     # Rotary angles need float64, which Apple's MPS lacks, so anything but CUDA runs on the CPU.
     asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-    return PartialState(cpu=asked or not torch.cuda.is_available())
+    # A process with no share of the last trials waits for them, which at 2,048,000 outlasts the usual timeout.
+    return PartialState(cpu=asked or not torch.cuda.is_available(), timeout=timedelta(hours=12))
 
 
 def count() -> int:

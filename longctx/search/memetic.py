@@ -51,7 +51,7 @@ class _Memetic:
             windows = min(2 * windows, self.settings.windows)
 
     def descend(self, elites: Sequence[RopeFactors], size: float, steps: int, pool: Pool = "fit") -> list[RopeFactors]:
-        """Projected Adam, on a new window each step. The later steps are averaged, which removes most of their noise."""
+        """Projected Adam, on a new window each step. Averaging the later steps removes most of their noise."""
         paths, momentum = [[_genes(elite)] for elite in elites], np.zeros((len(elites), 1))
         sizes = size * np.append(np.ones(len(elites[0].factors)), _SCALE_STEP)
         for step in range(1, steps + 1):

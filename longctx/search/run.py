@@ -19,7 +19,9 @@ SEARCHED = "searched"
 _FINALISTS = 2
 _MOST_FOR_COMPARING = 0.5
 _LEAST_FOR_SEARCHING = 0.3
-_EVOLVING_BEFORE_POLISH = 0.3
+_EVOLVING_BEFORE_POLISH = 0.25
+_SCORES_WORTH_POLISHING = 10
+"""A gradient step costs about three scores, and fewer than three steps gain nothing."""
 
 
 @dataclass(frozen=True)
@@ -95,15 +97,15 @@ def run_search(
     record: Callable[[dict[str, Any]], None] = lambda row: None,
 ) -> Outcome:
     """`record` is given each generation's row of the history as it ends."""
-    select, report, notes = problem.select_windows, problem.report_windows, []
+    select, report, polish, notes = problem.select_windows, problem.report_windows, problem.polish_steps, []
     end = math.inf
     if settings.minutes:
         budget = 60 * settings.minutes
         select, report, reserve = _fit_to_budget(ledger, problem, budget)
         end = max(budget - reserve, ledger.seconds + _LEAST_FOR_SEARCHING * budget)
-        ledger.limit = ledger.seconds + (end - ledger.seconds) * (
-            _EVOLVING_BEFORE_POLISH if problem.polish_steps else 1
-        )
+        spare = end - ledger.seconds
+        polish *= (1 - _EVOLVING_BEFORE_POLISH) * spare > _SCORES_WORTH_POLISHING * ledger.seconds
+        ledger.limit = ledger.seconds + spare * (_EVOLVING_BEFORE_POLISH if polish else 1)
         if end + reserve > 1.05 * budget:
             notes.append(f"The smallest comparison takes about {reserve / 60:.1f} minutes, so the budget is overrun.")
             console.say(notes[-1])
@@ -124,11 +126,9 @@ def run_search(
     entrants = {**problem.baselines, **{f"finalist {i}": each for i, each in enumerate(_finalists(generations), 1)}}
     before = ledger.seconds
     selection = dict(zip(entrants, ledger.losses(list(entrants.values()), "select", select), strict=True))
-    if problem.polish_steps:
+    if polish:
         ledger.limit = end + ledger.seconds - before  # the selection's time was already set aside
-        found = polished(
-            ledger, entrants[min(selection, key=selection.__getitem__)], settings, problem.ratio, problem.polish_steps
-        )
+        found = polished(ledger, entrants[min(selection, key=selection.__getitem__)], settings, problem.ratio, polish)
         ledger.limit = math.inf
         for factors in found:
             entrants["polished"], (selection["polished"],) = factors, ledger.losses(found, "select", select)

@@ -44,8 +44,9 @@ class Manifest:
     def read(cls, folder: Path) -> Self:
         record = files.read_record(folder / MANIFEST)
         try:
-            sets = {key: record[key] and RopeFactors.from_dict(record[key]) for key in ("factors", "short_factors")}
-            return cls(**(record | sets))
+            for key in ("factors", "short_factors"):
+                record[key] = record[key] and RopeFactors.from_dict(record[key])
+            return cls(**record)
         except (KeyError, TypeError) as error:
             raise LongctxError(f"{folder / MANIFEST} is damaged. Restore it from a copy.") from error
 

@@ -1,0 +1,70 @@
+"""The docs against the product. `python tests/test_docs.py` rewrites docs/settings.md from the schema."""
+
+import itertools
+import json
+import re
+import shlex
+import typing
+from pathlib import Path
+
+import pytest
+import typer.main
+from pydantic import BaseModel
+
+from longctx.cli.commands import app
+from longctx.config import schema
+from longctx.config.recipes import load_recipe
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HEAD = """# Settings
+
+Every recipe key, with the default that applies where a recipe is silent. Change one with `--set section.key=value`.
+This page is generated from `longctx/config/schema.py` by `python tests/test_docs.py`.
+"""
+
+
+def sections(model=schema.Recipe, path="", found=None):
+    """Each class of settings, and the recipe tables that it describes."""
+    found = {} if found is None else found
+    found.setdefault(model, []).append(f"`[{path}]`" if path else "Top level")
+    for name, field in model.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            sections(type(field.default), f"{path}.{name}".lstrip("."), found)
+    return found
+
+
+def reference():
+    lines = [HEAD]
+    for model, tables in sections().items():
+        defaults, rows = model().model_dump(mode="json"), []
+        for name, field in model.model_fields.items():
+            if not isinstance(field.default, BaseModel):
+                literal = typing.get_origin(field.annotation) is typing.Literal
+                choices = f" One of: {', '.join(typing.get_args(field.annotation))}." if literal else ""
+                default = "unset" if defaults[name] is None else f"`{json.dumps(defaults[name])}`"
+                rows.append(f"| `{name}` | {default} | {field.description.strip()}{choices} |")
+        if rows:
+            lines += [f"## {', '.join(tables)}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]
+    return "\n".join(lines)
+
+
+def test_the_settings_page_matches_the_schema():
+    assert (ROOT / "docs" / "settings.md").read_text() == reference(), "run: python tests/test_docs.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_commands_and_keys_exist(page):
+    text = page.read_text().replace("\\\n", " ")
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    for line in re.findall(r"^ *longctx (.*)", "\n".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M):
+        words, command = shlex.split(line, comments=True), typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        assert {word for word in words if word.startswith("--")} <= {flag for each in command.params for flag in each.opts}
+        load_recipe("adopt", [value for flag, value in itertools.pairwise(words) if flag == "--set"])
+
+
+if __name__ == "__main__":
+    (ROOT / "docs" / "settings.md").write_text(reference())
