@@ -87,6 +87,7 @@ def test_bad_settings_get_one_message_before_any_training(cli, recipe, books, tm
         ("passkey --lengths 10", "too few for passkey"),
         ("passkey --lengths 128,000", "commas separate lengths"),
         ("passkey --lengths 99M", "16,777,216"),
+        ("passkey --lengths 16M", "GiB, and there are"),
         ("passkey --trials 0", "trials"),
         ("passkey --min-accuracy 90", "min_accuracy"),
         ("passkey --stride 4", "--stride does not apply"),
@@ -95,7 +96,8 @@ def test_bad_settings_get_one_message_before_any_training(cli, recipe, books, tm
         ("perplexity --data builtin --stride 0", "--stride"),
     ],
 )
-def test_a_bad_evaluation_is_refused(cli, finished, arguments, message):
+def test_a_bad_evaluation_is_refused(cli, finished, arguments, message, monkeypatch):
+    monkeypatch.setattr(devices, "total_memory", lambda: 4 * devices.GIB)
     done = cli("eval", *arguments.split(), "--ckpt", finished)
     assert done.code == 2 and message in done.err
 

@@ -232,8 +232,8 @@ def test_a_planted_needle_is_whole_and_stands_only_for_itself(counting, tokenize
     assert row.positions[0, -1] == 4999
 
 
-def mixture(corpus, tokenizer, target=None, window=20, **settings):
-    return Mixture(corpus, Prompter(tokenizer, load_suite("passkey")), TrainSettings(**settings), 0, window, target)
+def mixture(corpus, tokenizer, target=None, base=20, **settings):
+    return Mixture(corpus, Prompter(tokenizer, load_suite("passkey")), TrainSettings(**settings), 0, base, target)
 
 
 def test_r3_an_epoch_sees_each_window_once_in_an_order_fixed_by_the_step(counting, tokenizer):
@@ -257,7 +257,7 @@ def test_short_windows_and_repeats_take_their_shares(counting, tokenizer):
     assert sorted(row.length for row in rows) == [20] * 4 + [40] * 6
     for row in (
         mixture(counting, tokenizer, repeat_steps=1, batch_rows=8)[0]
-        + mixture(counting, tokenizer, repeat_share=1, window=48)[0]
+        + mixture(counting, tokenizer, repeat_share=1, base=48)[0]
     ):
         period = int(row.weights[0].argmax()) - 1
         assert 4 <= period <= 16 and torch.equal(row.ids[0, period:], row.ids[0, :-period])

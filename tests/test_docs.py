@@ -62,7 +62,9 @@ def test_links_commands_and_keys_exist(page):
         words, command = shlex.split(line, comments=True), typer.main.get_command(app)
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
-        assert {word for word in words if word.startswith("--")} <= {flag for each in command.params for flag in each.opts}
+        assert {word for word in words if word.startswith("--")} <= {
+            flag for each in command.params for flag in each.opts
+        }
         load_recipe("adopt", [value for flag, value in itertools.pairwise(words) if flag == "--set"])
 
 

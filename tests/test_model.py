@@ -176,6 +176,7 @@ def test_the_gradient_by_the_factors_matches_finite_differences(checkpointing):
     [
         *((family, {}) for family in FAMILIES),
         ("mistral", {"sliding_window": 9}),
+        ("gemma3_text", {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     ],
 )
@@ -189,6 +190,9 @@ def test_decoding_after_a_chunked_prefill_equals_stock(family, changes):
         generated = decode(prompt[0], 6)
         logits = reference(torch.cat([prompt, torch.tensor([generated])], 1)).logits
         assert generated == logits[0, 69:-1].argmax(-1).tolist()
+        (fresh := Decoder(model))(prompt[0], 6)
+        for kept, new in zip(decode._caches, fresh._caches, strict=True):
+            assert_close(kept.contents(), new.contents(), **CLOSE)
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,13 @@ def test_extend_runs_earlier_stages_first_and_a_longer_one_outdates_recovery(cli
     assert longctx.run_status(run)[-1].verdict.window == 20_000
 
 
+def test_an_interrupted_extension_keeps_its_parent(cli, copied, interrupt):
+    command = ["run-stage", "extend", "--no-finetune", "--run-dir", copied, "--target"]
+    interrupt("extend-600", "search", 2)
+    assert [cli(*command, target).code for target in (600, 500, 600)] == [130, 0, 0]
+    assert "extend-384" in longctx.Checkpoint.open(copied / "extend-600" / "checkpoint").manifest.parent
+
+
 def test_the_paper_recipe_runs_shrunk_on_pg19_shaped_parquet_and_resumes(cli, tmp_path, tokenizer, interrupt):
     for offset, split in enumerate(["train", "validation", "test"]):
         books = [

@@ -160,4 +160,6 @@ def test_the_search_command_resumes_and_writes_a_checkpoint(cli, tmp_path, token
         "eval", "perplexity", "--ckpt", tmp_path / "a", "--data", books, "--lengths", 128, "--max-windows", 3, "--json"
     )
     assert measured.json["results"][0]["perplexity"] == pytest.approx(unbroken["results"][-1]["perplexity"], rel=1e-4)
+    published = cli(*command, tmp_path / "c", "--strategy", "genetic", "--set=extend.search.generations=0").json
+    assert published["windows"]["fit"] == "full" and published["history"][0]["evaluations"] == 64 * 5
     assert cli("report", "--run-dir", tmp_path / "a").code == 0

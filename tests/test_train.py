@@ -175,3 +175,36 @@ def test_r2_a_damaged_snapshot_is_named_and_the_one_before_it_used(tmp_path, nam
     assert torch.equal(weights(trained(folder=tmp_path)), expected)
     said = capsys.readouterr().err
     assert f"train-00000006 is damaged ({name})" in said and "train-00000004" in said
+
+
+@pytest.mark.parametrize(("runtime", "kept"), [({"save_every_seconds": 0, "keep_snapshots": 3}, "456"), ({}, "6")])
+def test_snapshots_follow_the_clock_and_the_limit(tmp_path, runtime, kept):
+    trained(STEPS, runtime, tmp_path)
+    assert "".join(path.name[-1] for path in snapshots_in(tmp_path, "train")) == kept
+
+
+def test_lora_alpha_scales_the_update():
+    changes = []
+    for alpha in (2, 8):
+        model, settings = ours(stock()), TrainSettings(lora_rank=2, lora_alpha=alpha, lr=0.1, clip=None)
+        adapters = choose_trainable(model.model, settings, 0)
+        train(model, STEPS[:1], settings)
+        changes.append((weights(merged(model.model, adapters)) - weights(stock())).norm().item())
+    assert changes[1] == pytest.approx(4 * changes[0], rel=0.01)
+
+
+def test_the_model_gives_the_same_gradient_when_sharded_as_fsdp2_shards_it(tmp_path):
+    """Accelerate shards only on CUDA, so this calls torch's `fully_shard` on the same units, in one CPU process."""
+    from torch.distributed.fsdp import fully_shard
+
+    plain, sharded = (ours(stock(tie_word_embeddings=True), checkpointing=True, mlp_tile=5).train() for _ in range(2))
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.init_device_mesh("cpu", (1,))
+        for unit in (*sharded.model.model.layers, sharded):
+            fully_shard(unit, mesh=mesh)
+        for model in (plain, sharded):
+            model(tokens(20)).loss.backward()
+        assert_close(torch.cat([p.grad.full_tensor().flatten() for p in sharded.parameters()]), gradients(plain))
+    finally:
+        torch.distributed.destroy_process_group()

@@ -8,14 +8,14 @@ class KeyValues:
     """Filled in place up to `capacity` tokens, or trimmed to a sliding `window`."""
 
     def __init__(self, capacity: int, window: int | None = None) -> None:
-        self.capacity, self.window = capacity, window
+        self.capacity, self.window = capacity, window if window and window < capacity else None
         self.length = 0
         self._tensors: list[Tensor] = []
 
     def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add tokens, and return all that they can attend to."""
         added = key.shape[2]
-        if self.window is not None and self.window < self.capacity:
+        if self.window:
             if self._tensors:
                 key, value = torch.cat((self._tensors[0], key), 2), torch.cat((self._tensors[1], value), 2)
             self._tensors = [x[:, :, -self.window :].clone() for x in (key, value)]
@@ -33,6 +33,10 @@ class KeyValues:
 
     def contents(self) -> tuple[Tensor, Tensor]:
         return self._tensors[0][:, :, : self.length], self._tensors[1][:, :, : self.length]
+
+    def rewind(self, length: int) -> None:
+        """Keep the first `length` tokens. A sliding window no longer has them, and is emptied."""
+        self.length, self._tensors = (0, []) if self.window else (length, self._tensors)
 
     def move(self, device: torch.device) -> None:
         self._tensors = [x.to(device) for x in self._tensors]

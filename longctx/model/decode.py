@@ -1,11 +1,14 @@
 """Greedy decoding."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from longctx.batch import Batch
 from longctx.model.cache import KeyValues
 from longctx.model.language import LanguageModel
+from longctx.model.stack import Stack
 
 
 class Decoder:
@@ -20,18 +23,27 @@ class Decoder:
         self._prompt = torch.empty(0)
         self._caches: list[KeyValues] = []
 
-    def _rewind(self, prompt: Tensor, total: int, windows: list[int | None]) -> int:
-        """Keep the caches for the shared start of the prompt, and return its length."""
-        shared = 0
-        # A sliding layer's cache holds only its last tokens, so it cannot go back.
-        if self._caches and self._caches[0].capacity == total and all((window or total) >= total for window in windows):
-            common = min(len(prompt) - 1, len(self._prompt))
-            shared = int((prompt[:common] == self._prompt[:common]).cumprod(0).sum())
-        if not shared:
-            self._caches = [KeyValues(total, window) for window in windows]
-        for cache in self._caches:
-            cache.length = shared
+    def _feed(self, stack: Stack, ids: Tensor, position: int, replay: bool = False) -> Tensor:
+        """Run tokens that start at `position`, and return the last one's hidden state."""
+        batch = Batch.of(ids).to(self.model.device)
+        batch.positions.add_(position)
+        call = replace(self.model.call_for(batch), queries=batch.positions[0] if replay else None)
+        last = None if replay else torch.tensor([len(ids) - 1], device=self.model.device)
+        return stack.run(stack.embed(batch.ids), batch, call, range(stack.depth), wanted=last, caches=self._caches)
+
+    def _rewind(self, stack: Stack, prompt: Tensor, total: int) -> int:
+        """Bring the caches to the end of what the prompt shares with the last one, and return that length."""
+        common = min(len(prompt) - 1, len(self._prompt)) if self._caches and self._caches[0].capacity == total else 0
+        shared = int((prompt[:common] == self._prompt[:common]).cumprod(0).sum())
         self._prompt = prompt
+        if not shared:
+            self._caches = [KeyValues(total, window) for window in stack.windows]
+        for cache in self._caches:
+            cache.rewind(shared)
+        # A sliding layer keeps only its last tokens, so it is filled again from as far back as those can see.
+        reach = sum(cache.window or 0 for cache in self._caches)
+        for start in range(max(0, shared - reach), shared, stack.settings.prefill_chunk):
+            self._feed(stack, prompt[start : min(shared, start + stack.settings.prefill_chunk)], start, replay=True)
         return shared
 
     @torch.no_grad()
@@ -44,15 +56,10 @@ class Decoder:
                 options = {"max_new_tokens": count, "do_sample": False, "repetition_penalty": 1.0, "eos_token_id": stop}
                 generated = model.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
                 return [token for token in generated[0, len(prompt) :].tolist() if token != stop]
-            position, tokens = self._rewind(prompt, total, stack.windows), list[int]()
+            position, tokens = self._rewind(stack, prompt, total), list[int]()
             ids = prompt[position:]
             while len(tokens) < count:
-                batch = Batch.of(ids).to(model.device)
-                batch.positions.add_(position)
-                last, layers = torch.tensor([len(ids) - 1], device=model.device), range(stack.depth)
-                hidden = stack.run(
-                    stack.embed(batch.ids), batch, model.call_for(batch), layers, wanted=last, caches=self._caches
-                )
+                hidden = self._feed(stack, ids, position)
                 position += len(ids)
                 ids = model.model.get_output_embeddings()(stack.normalize(hidden)).argmax(-1)[0].cpu()
                 if int(ids) == stop:

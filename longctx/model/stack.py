@@ -66,6 +66,8 @@ class Stack:
             window = self.windows[index]
             own = replace(call, window=window, crowding=None if window else call.crowding)
             cache = caches[index] if caches else None
+            if cache and cache.window:  # in a replay the other caches are only read, but this one is filled
+                own = replace(own, queries=None)
             if cache and self.settings.offload_cache:
                 cache.move(hidden.device)
             # Skipping the other queries costs a second projection, so it pays only when they are many.

@@ -102,6 +102,8 @@ class RunFolder:
 
     def parent_of(self, stage: str) -> StageStatus | None:
         """The last usable stage before this one. For an extension, that is the longest one below its target."""
+        if target_of(stage) and stage in self.started():  # it keeps its parent, whatever has passed since
+            return self.stage(self.settings(stage)["parent"])
         earlier = [self.stage(name) for name in self.started() if order(name) < order(stage)]
         return next((each for each in reversed(earlier) if each.usable), None)
 

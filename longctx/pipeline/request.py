@@ -86,4 +86,5 @@ def refuse_changes(stored: Table, now: Table, folder: Path) -> None:
             f"{folder} was started with other settings: {'; '.join(changed[:8])}"
             f"{f'; and {len(changed) - 8} more' if len(changed) > 8 else ''}. "
             "Go back to them, use another folder, or remove that one to do it again."
+            + (" To change only one target, use extend.at.TARGET.KEY." if changed[0].startswith("extend.") else "")
         )

@@ -1,11 +1,11 @@
 """What the hardware can do. A setting that it cannot honour is refused, never ignored."""
 
 import functools
-import importlib.util
 import os
 import resource
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -116,8 +116,9 @@ def peak_memory() -> int:
 
 def usage() -> dict[str, float]:
     figures = {"peak_memory_gib": round(peak_memory() / GIB, 3)}
-    if on_gpu() and importlib.util.find_spec("pynvml"):
-        figures["gpu_utilization"] = torch.cuda.utilization(device())
+    if on_gpu():
+        with suppress(Exception):  # NVML has its own errors, and some containers and MIG slices do not offer it
+            figures["gpu_utilization"] = torch.cuda.utilization(device())
     return figures
 
 

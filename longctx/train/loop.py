@@ -100,7 +100,8 @@ def train(
                 for group in optimizer.param_groups:
                     group["lr"] = lr
                 row = accumulate(accelerator, prepared, passes, weight)
-                norm = float(accelerator.clip_grad_norm_(prepared.parameters(), settings.clip or math.inf))
+                norm = accelerator.clip_grad_norm_(prepared.parameters(), settings.clip or math.inf)
+                norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)  # FSDP's is distributed
                 # A scaler finds its scale by overflowing, and skips those steps itself.
                 if not math.isfinite(row["loss"]) or not (math.isfinite(norm) or accelerator.scaler):
                     raise LongctxError(
