@@ -196,7 +196,8 @@ def test_decoding_after_a_chunked_prefill_equals_stock(family, changes):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"), [("gpt2", {}), ("mamba2", MAMBA), ("cohere", {"logit_scale": 0.5}), ("olmo", {})]
+    ("family", "changes"),
+    [("gpt2", {}), ("mamba2", MAMBA), ("cohere", {"logit_scale": 0.5}), ("gemma2", {"num_key_value_heads": 1})],
 )
 def test_any_other_causal_model_gets_its_own_loss(family, changes):
     base, batch = stock(family, **changes), tokens(20)

@@ -15,10 +15,10 @@ from longctx.config.schema import RuntimeSettings
 from longctx.errors import LongctxError
 from longctx.model import footprint, recurrent
 from longctx.model.attention import IMPLEMENTATION, Call, Crowding
-from longctx.model.loss import Objective, Targets, head_forward, score_logits
+from longctx.model.loss import Objective, Targets, capped, head_forward, score_logits
 from longctx.model.stack import Stack
 from longctx.rope.factors import RopeFactors
-from longctx.rope.geometry import geometry_of, why_not_extensible
+from longctx.rope.geometry import geometry_of, rescaled_parameters, why_not_extensible
 from longctx.rope.rotary import Rotary
 from longctx.runtime import devices
 
@@ -92,19 +92,16 @@ class LanguageModel(nn.Module):
             return False
         hidden = self.model.base_model(input_ids=ids, use_cache=False)[0]
         stock = self.model(input_ids=ids, use_cache=False).logits.float()
-        fits = hidden.shape[-1] == head.in_features and not self._softcap
-        return fits and torch.allclose(head(hidden.to(head.weight.dtype)).float(), stock, atol=1e-6)
+        if hidden.shape[-1] != head.in_features:
+            return False
+        return torch.allclose(capped(head(hidden.to(head.weight.dtype)).float(), self._softcap), stock, atol=1e-6)
 
     @contextmanager
     def running(self, span: int) -> Iterator[None]:
         """Set the precision, and the factor set for a sequence of `span` positions."""
         limit = getattr(self.config, "max_position_embeddings", None)
-        if (
-            limit
-            and span > limit
-            and not getattr(self.config, "rope_parameters", None)
-            and not recurrent.is_recurrent(self.config)
-        ):
+        unbounded = rescaled_parameters(self.config) or recurrent.is_recurrent(self.config)
+        if limit and span > limit and not unbounded:
             raise LongctxError(
                 f"This {self.config.model_type} model has {limit:,} positions, so it cannot read {span:,}."
             )
@@ -190,5 +187,4 @@ class LanguageModel(nn.Module):
             features = self._features(batch, wanted)
             if not self._plain_head:
                 return features.float()
-            logits = self.model.get_output_embeddings()(features).float()
-        return torch.tanh(logits / self._softcap) * self._softcap if self._softcap else logits
+            return capped(self.model.get_output_embeddings()(features).float(), self._softcap)

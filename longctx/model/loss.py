@@ -29,12 +29,14 @@ def chunk_rows(vocabulary: int) -> int:
     return max(_FEWEST_ROWS, LOGITS_PER_CHUNK // vocabulary)
 
 
+def capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return torch.tanh(logits / softcap) * softcap if softcap else logits
+
+
 def score_logits(logits: Tensor, targets: Targets, rows: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
     """The weighted sum of the objective, each token's plain negative log-likelihood, and whether it ranked first."""
-    logits, ids, objective = logits.float(), targets.ids[rows], targets.objective
-    if targets.softcap:
-        logits = torch.tanh(logits / targets.softcap) * targets.softcap
-    log_p = logits.log_softmax(-1)
+    ids, objective = targets.ids[rows], targets.objective
+    log_p = capped(logits.float(), targets.softcap).log_softmax(-1)
     loss = nll = F.nll_loss(log_p, ids, reduction="none")
     if objective.label_smoothing:
         loss = (1 - objective.label_smoothing) * nll - objective.label_smoothing * log_p.mean(-1)

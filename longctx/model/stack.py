@@ -71,12 +71,8 @@ class Stack:
             if cache and self.settings.offload_cache:
                 cache.move(hidden.device)
             # Skipping the other queries costs a second projection, so it pays only when they are many.
-            if (
-                wanted is not None
-                and index == self.depth - 1
-                and 2 * len(wanted) < batch.length
-                and not (cache and window)
-            ):
+            is_last = index == self.depth - 1 and not (cache and window)
+            if is_last and wanted is not None and 2 * len(wanted) < batch.length:
                 hidden, wanted = self._at(index, hidden, positions, own, cache, wanted), None
             elif recompute:
                 with torch.autograd.graph.save_on_cpu(True) if self.settings.offload_activations else nullcontext():

@@ -37,17 +37,14 @@ def _problem(
     settings, scale = windows.settings, baselines.usual_scale(geometry, target)
     if settings.init_factors:
         seeds = [read_factors(Path(settings.init_factors), geometry, scale), *seeds]
-    select, report = (
-        windows.available("select", settings.select_windows),
-        windows.available("report", settings.report_windows),
-    )
-    polish = settings.strategy == "memetic" and windows.kind("fit") != "full" == windows.kind("polish")
-    steps = (
-        _POLISH_STEPS * bool(settings.minutes and settings.confirm)
-        if settings.polish_steps is None
-        else settings.polish_steps
-    )
-    return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed, steps * polish)
+    select = windows.available("select", settings.select_windows)
+    report = windows.available("report", settings.report_windows)
+    polish = settings.polish_steps
+    if polish is None:
+        polish = _POLISH_STEPS if settings.minutes and settings.confirm else 0
+    if settings.strategy != "memetic" or windows.kind("fit") == "full" or windows.kind("polish") != "full":
+        polish = 0
+    return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed, polish)
 
 
 def extension_problem(windows: SearchWindows, geometry: Geometry, parent: Manifest) -> Problem:

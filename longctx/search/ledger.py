@@ -6,7 +6,8 @@ decisions about time are also the same in a replay, and in every process.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Literal
@@ -44,7 +45,7 @@ class Ledger:
         self._score, self._on_round = score, on_round
         self.entries = {} if entries is None else entries
         """For each job's key: its seconds, then its result."""
-        self.seconds, self.limit = 0.0, math.inf
+        self.seconds, self._limit = 0.0, math.inf
         self._counted: set[str] = set()
         self._candidates: set[RopeFactors] = set()
 
@@ -56,6 +57,15 @@ class Ledger:
     def candidates(self) -> int:
         return len(self._candidates)
 
+    @contextmanager
+    def allowing(self, seconds: float) -> Iterator[None]:
+        """Inside, a score that would start after this many more seconds raises `OutOfTime`."""
+        self._limit = self.seconds + seconds
+        try:
+            yield
+        finally:
+            self._limit = math.inf
+
     def _timed(self, job: Job) -> list[float]:
         started = perf_counter()
         result = self._score(job)
@@ -65,7 +75,7 @@ class Ledger:
         keys = [files.digest([job.factors.to_dict(), job.pool, job.window, job.gradient]) for job in jobs]
         new = {key: job for key, job in zip(keys, jobs, strict=True) if key not in self._counted}
         for key, job in new.items():
-            if self.seconds >= self.limit:
+            if self.seconds >= self._limit:
                 raise OutOfTime
             if key not in self.entries:
                 batch = [other for other in new if other not in self.entries][: processes.count()]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from longctx.config.schema import SearchSettings
@@ -49,26 +49,37 @@ class Outcome:
     notes: list[str]
 
 
-def _fit_to_budget(ledger: Ledger, problem: Problem, budget: float) -> tuple[int, int, float]:
-    """Time one true-length score. Return the selection and report windows that the budget allows, and their cost."""
+def _comparing(problem: Problem) -> int:
+    """Scores spent on choosing the winner and on the table."""
+    entrants = len(problem.baselines) + _FINALISTS + bool(problem.polish_steps)
+    return entrants * problem.select_windows + (len(problem.baselines) + 1) * problem.report_windows
+
+
+def _within_budget(
+    ledger: Ledger, problem: Problem, budget: float, note: Callable[[str], None]
+) -> tuple[Problem, float]:
+    """Time one true-length score, shrink the comparison to fit, and return the seconds left for searching."""
     ledger.losses([*problem.baselines.values()][-1:], "select", 1)
-    select, report, methods = problem.select_windows, problem.report_windows, len(problem.baselines)
-
-    def cost() -> float:
-        return ledger.seconds * (
-            (methods + _FINALISTS + bool(problem.polish_steps)) * select - 1 + (methods + 1) * report
-        )
-
-    while cost() > _MOST_FOR_COMPARING * budget and (select > 1 or report > 2):
-        select, report = (select - 1, report) if select > max(1, report - 2) or report <= 2 else (select, report - 1)
-    return select, report, cost()
+    score = ledger.seconds
+    while score * _comparing(problem) > _MOST_FOR_COMPARING * budget:
+        if problem.select_windows > 1:
+            problem = replace(problem, select_windows=problem.select_windows - 1)
+        elif problem.report_windows > 2:  # an interval needs two
+            problem = replace(problem, report_windows=problem.report_windows - 1)
+        else:
+            break
+    reserve = score * _comparing(problem)
+    spare = max(budget - reserve, _LEAST_FOR_SEARCHING * budget)
+    if spare + reserve > 1.05 * budget:
+        note(f"The smallest comparison takes about {reserve / 60:.1f} minutes, so the budget is overrun.")
+    worthwhile = (1 - _EVOLVING_BEFORE_POLISH) * spare > _SCORES_WORTH_POLISHING * score
+    return problem if worthwhile else replace(problem, polish_steps=0), spare
 
 
 def most_evaluations(problem: Problem, settings: SearchSettings) -> int:
     """About how many scores a search takes if it does not stop early."""
     _, mutations, crossovers = settings.brood
-    methods = len(problem.baselines)
-    comparing = (methods + _FINALISTS) * problem.select_windows + (methods + 1) * problem.report_windows
+    comparing = _comparing(problem)
     if settings.strategy == "genetic":
         return comparing + settings.windows * (settings.population + settings.generations * (mutations + crossovers))
     generation = settings.elites * settings.gradient_steps + 2 * (mutations + crossovers + settings.windows)
@@ -97,45 +108,38 @@ def run_search(
     record: Callable[[dict[str, Any]], None] = lambda row: None,
 ) -> Outcome:
     """`record` is given each generation's row of the history as it ends."""
-    select, report, polish, notes = problem.select_windows, problem.report_windows, problem.polish_steps, []
-    end = math.inf
+    notes, generations, history, spare = list[str](), list[Generation](), list[dict[str, Any]](), math.inf
+
+    def note(text: str) -> None:
+        notes.append(text)
+        console.say(text)
+
     if settings.minutes:
-        budget = 60 * settings.minutes
-        select, report, reserve = _fit_to_budget(ledger, problem, budget)
-        end = max(budget - reserve, ledger.seconds + _LEAST_FOR_SEARCHING * budget)
-        spare = end - ledger.seconds
-        polish *= (1 - _EVOLVING_BEFORE_POLISH) * spare > _SCORES_WORTH_POLISHING * ledger.seconds
-        ledger.limit = ledger.seconds + spare * (_EVOLVING_BEFORE_POLISH if polish else 1)
-        if end + reserve > 1.05 * budget:
-            notes.append(f"The smallest comparison takes about {reserve / 60:.1f} minutes, so the budget is overrun.")
-            console.say(notes[-1])
-    generations, history = [], []
-    for number, generation in enumerate(evolve(ledger, problem, settings)):
-        generations.append(generation)
-        if generation.note:
-            notes.append(generation.note)
-            console.say(generation.note)
-        loss = generation.loss if math.isfinite(generation.loss) else None
-        counts = {"seconds": ledger.seconds, "candidates": ledger.candidates, "evaluations": ledger.evaluations}
-        history.append({"generation": number, "loss": loss, **counts, "best": generation.best.to_dict()})
-        record(history[-1])
+        problem, spare = _within_budget(ledger, problem, 60 * settings.minutes, note)
+    started, select, report = ledger.seconds, problem.select_windows, problem.report_windows
+    with ledger.allowing(spare * (_EVOLVING_BEFORE_POLISH if problem.polish_steps else 1)):
+        for number, generation in enumerate(evolve(ledger, problem, settings)):
+            generations.append(generation)
+            if generation.note:
+                note(generation.note)
+            loss = generation.loss if math.isfinite(generation.loss) else None
+            counts = {"seconds": ledger.seconds, "candidates": ledger.candidates, "evaluations": ledger.evaluations}
+            history.append({"generation": number, "loss": loss, **counts, "best": generation.best.to_dict()})
+            record(history[-1])
+    spare -= ledger.seconds - started
     if not generations:
-        notes.append("Time ran out in the first generation, so only the closed forms were compared.")
-    ledger.limit = math.inf
+        note("Time ran out in the first generation, so the closed forms are the only finalists.")
 
     entrants = {**problem.baselines, **{f"finalist {i}": each for i, each in enumerate(_finalists(generations), 1)}}
-    before = ledger.seconds
     selection = dict(zip(entrants, ledger.losses(list(entrants.values()), "select", select), strict=True))
-    if polish:
-        ledger.limit = end + ledger.seconds - before  # the selection's time was already set aside
-        found = polished(ledger, entrants[min(selection, key=selection.__getitem__)], settings, problem.ratio, polish)
-        ledger.limit = math.inf
-        for factors in found:
-            entrants["polished"], (selection["polished"],) = factors, ledger.losses(found, "select", select)
-        if not found:
-            notes.append(
-                "No gradient step at true length fitted in the memory and time, so the finalists stand as they are."
-            )
+    if problem.polish_steps:
+        with ledger.allowing(spare):
+            leader = entrants[min(selection, key=selection.__getitem__)]
+            found = polished(ledger, leader, settings, problem.ratio, problem.polish_steps)
+        if found:
+            entrants["polished"], selection["polished"] = found[0], ledger.losses(found, "select", select)[0]
+        else:
+            note("No gradient step at true length fitted in the memory and time, so the finalists stand as they are.")
     name = min(selection, key=selection.__getitem__)
     if not math.isfinite(selection[name]):
         raise LongctxError("No factors gave a finite loss. Try --set runtime.precision=fp32.")
