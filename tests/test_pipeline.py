@@ -209,6 +209,13 @@ def test_extend_runs_earlier_stages_first_and_a_longer_one_outdates_recovery(cli
     assert longctx.run_status(run)[-1].verdict.window == 20_000
 
 
+def test_any_suite_can_be_a_gate(cli, copied):
+    settings = ["gate.suite=multikey", "gate.min_accuracy=0.9", "finetune=false"]
+    options = [f"--set=extend.at.600.{each}" for each in settings]
+    failed = cli("run-stage", "extend", "--target", 600, "--run-dir", copied, *options)
+    assert failed.code == 3 and "multikey 0/3 at 600" in failed.out
+
+
 def test_an_interrupted_extension_keeps_its_parent(cli, copied, interrupt):
     command = ["run-stage", "extend", "--no-finetune", "--run-dir", copied, "--target"]
     interrupt("extend-600", "search", 2)

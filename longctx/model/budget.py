@@ -14,11 +14,11 @@ from longctx.runtime import devices, processes
 from longctx.runtime.devices import GIB
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "cache", "overhead")
-_CPU_OVERHEAD = 0.55 * GIB
+_CPU_OVERHEAD = 0.45 * GIB
 """The interpreter with torch and transformers loaded."""
 _GPU_OVERHEAD = 1.5 * GIB
 """The CUDA context and kernels' workspaces. An allowance: it has not been measured."""
-_FRAGMENTATION = 0.25
+_FRAGMENTATION = 0.1
 """What the allocator holds beyond the activations in use."""
 
 
@@ -91,8 +91,7 @@ class Budget:
 
     def _backward_bytes(self, tokens: int) -> float:
         hardware = self.hardware
-        activations = footprint.backward_bytes(self.config, self.runtime, tokens, hardware.itemsize, hardware.memory)
-        return activations + self.shape.logits(tokens)
+        return footprint.backward_bytes(self.config, self.runtime, tokens, hardware.itemsize, hardware.memory)
 
     @property
     def _frozen_weights(self) -> int:

@@ -67,11 +67,12 @@ def backward_bytes(
     shape = Shape.of(config)
     tile = min(tokens, settings.mlp_tile or tokens)
     layer = (tokens * shape.saved_by_attention() + tile * shape.saved_by_mlp()) * itemsize
-    flowing = tile * 2 * shape.mlp * itemsize + tokens * 3 * shape.width * 4  # gradients on their way through
+    flowing = tile * shape.mlp * itemsize + tokens * 2 * shape.width * 4  # gradients on their way through
+    # The logits are gone before the backward pass reaches a layer.
     if not recomputes(config, settings, tokens, itemsize, memory):
-        return len(shape.windows) * layer + flowing
+        return len(shape.windows) * layer + max(flowing, shape.logits(tokens))
     inputs = (1 if settings.offload_activations else len(shape.windows)) * tokens * shape.width * 4
-    return inputs + layer + flowing
+    return inputs + max(layer + flowing, shape.logits(tokens))
 
 
 def prefill_bytes(config: PreTrainedConfig, settings: RuntimeSettings, length: int, itemsize: int) -> int:

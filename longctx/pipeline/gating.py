@@ -25,6 +25,8 @@ def examination(stage: Stage, settings: GateSettings, window: int) -> tuple[Exam
 
 def _notes(stage: Stage, examiner: Examiner, results: list[dict[str, Any]], min_accuracy: float) -> list[str]:
     suite, notes = examiner.prompter.suite, []
+    if effective := retrieval.effective_length(results):
+        notes.append(f"The effective length of {stage.name} on {suite.name} is {effective:,} tokens.")
     if stage.checkpoint.manifest.trained_on_retrieval:
         notes.append("The model was trained on retrieval examples in this wording, with other keys and text.")
     if min_accuracy < suite.min_accuracy or any(row["trials"] < suite.trials_at(row["length"]) for row in results):
