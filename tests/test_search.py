@@ -60,6 +60,19 @@ def test_a_fixed_attention_scale_stays_fixed():
     assert {job.factors.attention_scale for job in jobs} == {1.05}
 
 
+def test_a_pair_with_a_wild_gradient_is_calmed():
+    def first_pair_moves(**settings):
+        def wild(job):
+            result = bowl(job)
+            return [result[0], -200.0 * (-1) ** job.window, *result[2:]] if job.gradient else result
+
+        jobs = []
+        list(evolve(recording(jobs, wild), PROBLEM, SearchSettings(generations=1, windows=4, **settings)))
+        return np.ptp([math.log(job.factors.factors[0]) for job in jobs if job.gradient])
+
+    assert first_pair_moves(calm_above=3) < 0.005 and first_pair_moves() > 0.05
+
+
 def test_racing_drops_the_worst_after_one_window():
     for racing, windows in ((True, 1), (False, 4)):
         jobs = []

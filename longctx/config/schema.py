@@ -252,6 +252,8 @@ class SearchSettings(WindowSettings):
     """Steps that each of them takes. With 0 the search is evolution alone."""
     step_size: Annotated[float, Field(gt=0)] = 0.1
     """The first step's size in log-factor."""
+    calm_above: Annotated[float, Field(ge=1)] | None = None
+    """A pair whose gradient is over this many times the median pair's takes steps that are shorter in proportion."""
     polish_steps: Whole | None = None
     """`memetic` steps at true length after a search on skips. Unset takes up to 30 within `minutes`, else none."""
     racing: bool = True

@@ -124,7 +124,18 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tenso
         return _sdpa(q, k, v, is_causal=whole, **options)
     if q.is_cuda:
         return _sdpa(q, k, v, attn_mask=causal_lower_right(queries, keys), **options)
-    return _blocked(q, k, v, call, **options)
+    if torch.is_grad_enabled() or options["dropout_p"]:
+        return _blocked(q, k, v, call, **options)
+    return _past_and_present(q, k, v, options["scale"])
+
+
+def _past_and_present(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """A prefill chunk on a CPU, where a mask is slow. Two unmasked passes are mixed by their softmax totals."""
+    kernel, past = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, k.shape[2] - q.shape[2]
+    k, v = _repeat_heads(q, k), _repeat_heads(q, v)
+    before, before_total = kernel(q, k[:, :, :past], v[:, :, :past], scale=scale)
+    own, own_total = kernel(q, k[:, :, past:], v[:, :, past:], is_causal=True, scale=scale)
+    return own.lerp_(before, torch.sigmoid(before_total - own_total)[..., None].to(own.dtype))
 
 
 def _visible(call: Call, row: Tensor, query: Tensor, key: Tensor) -> Tensor:

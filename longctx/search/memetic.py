@@ -67,6 +67,10 @@ class _Memetic:
             spread = np.sqrt(self._squares / (1 - _SQUARES**self._steps))
             # The floor keeps pairs that hardly matter from wandering as fast as those that do.
             moves = sizes * momentum / (1 - _MOMENTUM**step) / (spread + 0.1 * np.median(spread) + 1e-12)
+            if self.settings.calm_above:
+                # A fast pair's gradient is huge and nearly all noise, and a full step there wrecks local attention.
+                limit = self.settings.calm_above * np.median(spread[:-1]) + 1e-12
+                moves[:, :-1] *= limit / np.maximum(spread[:-1], limit)
             for path, move in zip(paths, moves, strict=True):
                 path.append(_genes(self.candidate(path[-1] - move)))
             self.walkers = [self.candidate(np.mean(path[-max(1, len(path) // 3) :], axis=0)) for path in paths]
