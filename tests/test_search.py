@@ -73,6 +73,19 @@ def test_a_pair_with_a_wild_gradient_is_calmed():
     assert first_pair_moves(calm_above=3) < 0.005 and first_pair_moves() > 0.05
 
 
+def test_the_best_baseline_is_refined_where_fitted_windows_favour_a_wrong_shape():
+    decoy = RopeFactors((1, 1, 30, 30, 30, 30))
+
+    def misleading(job):
+        near_decoy = job.pool != "select" and job.factors.factors[2] > 15
+        return [-1.0, *[0.0] * 7 * job.gradient] if near_decoy else bowl(job)
+
+    problem = replace(PROBLEM, seeds=[*SEEDS, decoy])
+    assert run_search(Ledger(misleading), problem, SearchSettings()).winner != "searched"
+    outcome = run_search(Ledger(misleading), replace(problem, refine_steps=16), SearchSettings())
+    assert outcome.winner == "searched" and distance(outcome.factors) < 0.05 and "refined NTK" in outcome.selection
+
+
 def test_racing_drops_the_worst_after_one_window():
     for racing, windows in ((True, 1), (False, 4)):
         jobs = []

@@ -125,9 +125,10 @@ class Budget:
             )
             if activations + cache < backward < self.hardware.memory - parts["weights"]:  # else it evolves without them
                 activations, cache = backward, 0
-        flops = (
-            settings.rows * passes * (settings.generations + 1) * self._forward_flops(real, settings.positions or real)
-        )
+        passes *= settings.generations + 1
+        if settings.strategy == "memetic" and real < longest:  # the best baseline is refined
+            passes += 6 * settings.gradient_steps
+        flops = settings.rows * passes * self._forward_flops(real, settings.positions or real)
         comparing = 6 * settings.select_windows + 5 * settings.report_windows + 3 * (settings.polish_steps or 0)
         flops += comparing * self._forward_flops(longest, min(longest, settings.confirm_positions))
         return self._phase("search", flops, weights=parts["weights"], activations=activations, cache=cache)

@@ -42,9 +42,10 @@ def _problem(
     polish = settings.polish_steps
     if polish is None:
         polish = _POLISH_STEPS if settings.minutes and settings.confirm else 0
-    if settings.strategy != "memetic" or windows.kind("fit") == "full" or windows.kind("polish") != "full":
-        polish = 0
-    return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed, polish)
+    estimating = settings.strategy == "memetic" and windows.kind("fit") != "full"
+    polish = polish if estimating and windows.kind("polish") == "full" else 0
+    refine = 2 * settings.gradient_steps if estimating and windows.kind("select") == "full" else 0
+    return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed, polish, refine)
 
 
 def extension_problem(windows: SearchWindows, geometry: Geometry, parent: Manifest) -> Problem:

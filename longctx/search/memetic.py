@@ -119,11 +119,11 @@ def memetic(
             return
 
 
-def polished(
-    ledger: Ledger, start: RopeFactors, settings: SearchSettings, ratio: float, steps: int
+def descended(
+    ledger: Ledger, start: RopeFactors, settings: SearchSettings, ratio: float, pool: Pool, steps: int, size: float
 ) -> list[RopeFactors]:
-    """Gradient steps at true length, which skip windows only estimate. Empty if not one step fits in time or memory."""
+    """Where gradient steps alone lead from `start`. Empty if not one step fits in time or memory."""
     search = _Memetic(ledger, settings, ratio)
     with suppress(OutOfTime):
-        search.descend([start], settings.step_size, steps, "polish")
+        search.descend([start], size * settings.step_size, steps, pool)
     return search.walkers

@@ -12,7 +12,7 @@ from longctx.rope.factors import RopeFactors
 from longctx.runtime import console
 from longctx.search.genetic import genetic
 from longctx.search.ledger import Job, Ledger, OutOfTime
-from longctx.search.memetic import memetic, polished
+from longctx.search.memetic import descended, memetic
 from longctx.search.population import Generation
 
 SEARCHED = "searched"
@@ -20,6 +20,7 @@ _FINALISTS = 2
 _MOST_FOR_COMPARING = 0.5
 _LEAST_FOR_SEARCHING = 0.3
 _EVOLVING_BEFORE_POLISH = 0.25
+_MOST_FOR_REFINING = 0.6
 _SCORES_WORTH_POLISHING = 10
 """A gradient step costs about three scores, and fewer than three steps gain nothing."""
 
@@ -35,6 +36,9 @@ class Problem:
     report_windows: int
     seed: int = 0
     polish_steps: int = 0
+    refine_steps: int = 0
+    """Steps on skip windows from the best baseline, in place of polishing. Such windows can rank unlike shapes
+    wrongly, and so lead evolution astray, while their gradient stays sound."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,8 @@ def most_evaluations(problem: Problem, settings: SearchSettings) -> int:
     if settings.strategy == "genetic":
         return comparing + settings.windows * (settings.population + settings.generations * (mutations + crossovers))
     generation = settings.elites * settings.gradient_steps + 2 * (mutations + crossovers + settings.windows)
-    return comparing + problem.polish_steps + 2 * len(problem.seeds) + settings.generations * generation
+    steps = problem.polish_steps or problem.refine_steps
+    return comparing + steps + 2 * len(problem.seeds) + settings.generations * generation
 
 
 def evolve(ledger: Ledger, problem: Problem, settings: SearchSettings) -> Iterator[Generation]:
@@ -95,10 +100,19 @@ def evolve(ledger: Ledger, problem: Problem, settings: SearchSettings) -> Iterat
             yield from memetic(ledger, problem.seeds, settings, problem.ratio, problem.seed)
 
 
-def _finalists(generations: Sequence[Generation]) -> list[RopeFactors]:
+def _finalists(generations: Sequence[Generation], count: int) -> dict[str, RopeFactors]:
     """The best of the generations' best, with the one that time ran out on, if any."""
     ranked = sorted(generations, key=lambda each: -math.inf if math.isnan(each.loss) else each.loss)
-    return list(dict.fromkeys(each.best for each in ranked))[:_FINALISTS]
+    best = list(dict.fromkeys(each.best for each in ranked))[:count]
+    return {f"finalist {place}": each for place, each in enumerate(best, 1)}
+
+
+def _selection(ledger: Ledger, entrants: Mapping[str, RopeFactors], windows: int) -> dict[str, float]:
+    return dict(zip(entrants, ledger.losses(list(entrants.values()), "select", windows), strict=True))
+
+
+def _leader(selection: Mapping[str, float]) -> str:
+    return min(selection, key=selection.__getitem__)
 
 
 def run_search(
@@ -116,7 +130,15 @@ def run_search(
 
     if settings.minutes:
         problem, spare = _within_budget(ledger, problem, 60 * settings.minutes, note)
-    started, select, report = ledger.seconds, problem.select_windows, problem.report_windows
+    select, report, refined = problem.select_windows, problem.report_windows, dict[str, RopeFactors]()
+    if problem.refine_steps and not problem.polish_steps:
+        name, started = _leader(_selection(ledger, problem.baselines, select)), ledger.seconds
+        with ledger.allowing(spare * _MOST_FOR_REFINING):
+            found = descended(
+                ledger, problem.baselines[name], settings, problem.ratio, "fit", problem.refine_steps, 0.5
+            )
+        refined, spare = {f"refined {name}": each for each in found}, spare - (ledger.seconds - started)
+    started = ledger.seconds
     with ledger.allowing(spare * (_EVOLVING_BEFORE_POLISH if problem.polish_steps else 1)):
         for number, generation in enumerate(evolve(ledger, problem, settings)):
             generations.append(generation)
@@ -128,19 +150,19 @@ def run_search(
             record(history[-1])
     spare -= ledger.seconds - started
     if not generations:
-        note("Time ran out in the first generation, so the closed forms are the only finalists.")
+        note("Time ran out in the first generation, so evolution has no finalist.")
 
-    entrants = {**problem.baselines, **{f"finalist {i}": each for i, each in enumerate(_finalists(generations), 1)}}
-    selection = dict(zip(entrants, ledger.losses(list(entrants.values()), "select", select), strict=True))
+    entrants = {**problem.baselines, **refined, **_finalists(generations, _FINALISTS - len(refined))}
+    selection = _selection(ledger, entrants, select)
     if problem.polish_steps:
         with ledger.allowing(spare):
-            leader = entrants[min(selection, key=selection.__getitem__)]
-            found = polished(ledger, leader, settings, problem.ratio, problem.polish_steps)
-        if found:
-            entrants["polished"], selection["polished"] = found[0], ledger.losses(found, "select", select)[0]
-        else:
+            leader = entrants[_leader(selection)]
+            found = descended(ledger, leader, settings, problem.ratio, "polish", problem.polish_steps, 1)
+        if not found:
             note("No gradient step at true length fitted in the memory and time, so the finalists stand as they are.")
-    name = min(selection, key=selection.__getitem__)
+        entrants |= {"polished": each for each in found}
+        selection = _selection(ledger, entrants, select)
+    name = _leader(selection)
     if not math.isfinite(selection[name]):
         raise LongctxError("No factors gave a finite loss. Try --set runtime.precision=fp32.")
     methods = {**problem.baselines, SEARCHED: entrants[name]}
