@@ -19,11 +19,13 @@ from longctx.rope.factors import RopeFactors
 from longctx.rope.geometry import Geometry
 from longctx.runtime import console, processes
 from longctx.search.ledger import Ledger
-from longctx.search.run import SEARCHED, Outcome, Problem, most_evaluations, run_search
+from longctx.search.run import SEARCHED, Outcome, Problem, most_work, run_search, work_done
 from longctx.store.checkpoint import Manifest
 
 BEST_SO_FAR = "best-factors.json"
 _POLISH_STEPS = 30
+_COST_GROWTH = 1.25
+"""For the ETA: a score's time grows as about this power of its tokens."""
 
 
 def search_windows(stage: Stage, settings: SearchSettings, gate: GateSettings, span: int) -> SearchWindows:
@@ -93,17 +95,16 @@ def search(stage: Stage, load: Callable[[], LanguageModel], windows: SearchWindo
     settings = windows.settings
     console.say(f"{stage.name}: {settings.strategy} search at {windows.span:,} on {windows.kind('fit')} windows")
     fitness = Fitness(load(), windows)
-    total = 60 * settings.minutes if settings.minutes else most_evaluations(problem, settings)
+    final_cost = (windows.batch("select", 0).ids.numel() / windows.batch("fit", 0).ids.numel()) ** _COST_GROWTH
+    total = 60 * settings.minutes if settings.minutes else most_work(problem, settings, final_cost)
     with stage.snapshots("search").resumed() as snapshots:
         progress = snapshots.progress
         stage.metrics.rewind("search", -1)  # the replay writes every generation again
 
-        def amount_done() -> float:
-            return sum(entry[0] for entry in progress.state.values()) if settings.minutes else len(progress.state)
-
         def after_round() -> None:
             progress.step = len(progress.state)
-            advance(amount_done(), f"{ledger.candidates} candidates")
+            done = ledger.seconds if settings.minutes else work_done(ledger, final_cost)
+            advance(done, f"{ledger.candidates} candidates")
             snapshots.safe_point()
 
         def record(row: dict[str, Any]) -> None:
@@ -117,7 +118,7 @@ def search(stage: Stage, load: Callable[[], LanguageModel], windows: SearchWindo
 
         rows: list[dict[str, Any]] = []
         ledger = Ledger(fitness, progress.state, after_round)
-        with console.progress("search, at most", total, amount_done()) as advance:
+        with console.progress("search, at most", total, None) as advance:
             outcome = run_search(ledger, problem, settings, record)
         snapshots.save()
     result: dict[str, Any] = {

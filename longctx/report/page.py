@@ -26,7 +26,11 @@ _SECTIONS = (
         "Factors",
         "How many times slower each rotary pair turns than in the base, beside the closed forms.",
     ),
-    (plots.search_progress, "Search", "One point a generation."),
+    (
+        plots.search_progress,
+        "Search",
+        "A memetic leader is scored on windows that it was not fitted to, so it can be worse than the last.",
+    ),
     (
         plots.training,
         "Training",

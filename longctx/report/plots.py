@@ -41,7 +41,9 @@ def _log_y(axis: Axes) -> None:
 
 
 def _line(axis: Axes, x: Any, y: Any, method: str) -> None:
-    axis.plot(x, y, label=method, color=_COLOURS.get(method, "#D55E00"), linewidth=2.4 if method == "searched" else 1.3)
+    """The searched line is wide and lies underneath, so that a baseline that it follows still shows."""
+    width, order = (3.6, 2) if method == "searched" else (1.3, 3)
+    axis.plot(x, y, label=method, color=_COLOURS.get(method, "#D55E00"), linewidth=width, zorder=order)
 
 
 def _legend(figure: Figure) -> Figure:
@@ -110,7 +112,9 @@ def factors(stages: Stages) -> Figure | None:
         for method, found in {**stage.search["baselines"], "searched": stage.search["factors"]}.items():
             if method != "unscaled":
                 _line(axis, range(len(found["factors"])), found["factors"], method)
-        axis.set_title(f"{stage.name}\nattention scale {stage.search['factors']['attention_scale']:.3f}", fontsize=10)
+        winner, scale = stage.search["winner"], stage.search["factors"]["attention_scale"]
+        kept = "" if winner == "searched" else f", kept {winner}"
+        axis.set_title(f"{stage.name}{kept}\nattention scale {scale:.3f}", fontsize=10)
         axis.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
         _log_y(axis)
     return _legend(figure)
@@ -119,11 +123,13 @@ def factors(stages: Stages) -> Figure | None:
 def search_progress(stages: Stages) -> Figure | None:
     if not (searching := [stage for stage in stages if stage.series("search", "loss")[0]]):
         return None
-    figure, panels = _panels(searching, "Loss of the best candidate", "Seconds of scoring")
+    figure, panels = _panels(searching, "Loss", "Seconds of scoring")
     for stage, axis in panels:
-        axis.plot(*stage.series("search", "loss", by="seconds"), "o-", color=_COLOURS["searched"], markersize=4)
+        seconds, losses = stage.series("search", "loss", by="seconds")
+        axis.step(seconds, np.minimum.accumulate(losses), where="post", color="#0072B2", label="best so far")
+        axis.plot(seconds, losses, "o", color="#56B4E9", markersize=4, label="a generation's leader")
         axis.ticklabel_format(axis="y", useOffset=False)
-    return figure
+    return _legend(figure)
 
 
 def training(stages: Stages) -> Figure | None:

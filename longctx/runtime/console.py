@@ -27,8 +27,11 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[[float, str], None]]:
-    """Yield a function that takes the amount done so far and a short remark."""
+def progress(label: str, total: float, done: float | None = 0) -> Iterator[Callable[[float, str], None]]:
+    """Yield a function that takes the amount done so far and a short remark.
+
+    Where the amount `done` beforehand is not known, the pace is measured from the first report on.
+    """
     console = _console()
     started = printed = time.monotonic()
     columns = (
@@ -40,12 +43,15 @@ def progress(label: str, total: float, done: float = 0) -> Iterator[Callable[[fl
         TextColumn("{task.fields[remark]}", markup=False),
     )
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
-    task = bar.add_task(label, total=total, completed=int(done), remark="")
+    task = bar.add_task(label, total=total, completed=int(done or 0), remark="")
 
     def update(now_done: float, remark: str) -> None:
-        nonlocal printed
-        bar.update(task, completed=now_done, remark=remark)
+        nonlocal printed, started, done
         now = time.monotonic()
+        if done is None:
+            started, done = now, now_done
+            bar.reset(task, completed=int(done))
+        bar.update(task, completed=now_done, remark=remark)
         if not console.is_terminal and now - printed >= _LINE_EVERY_SECONDS and now_done > done:
             printed = now
             left = timedelta(seconds=round(max(0, total - now_done) * (now - started) / (now_done - done)))

@@ -46,12 +46,13 @@ class Ledger:
         self.entries = {} if entries is None else entries
         """For each job's key: its seconds, then its result."""
         self.seconds, self._limit = 0.0, math.inf
-        self._counted: set[str] = set()
+        self.jobs: dict[str, Job] = {}
+        """Those asked for so far, by key."""
         self._candidates: set[RopeFactors] = set()
 
     @property
     def evaluations(self) -> int:
-        return len(self._counted)
+        return len(self.jobs)
 
     @property
     def candidates(self) -> int:
@@ -73,7 +74,7 @@ class Ledger:
 
     def run(self, jobs: Sequence[Job]) -> list[list[float]]:
         keys = [files.digest([job.factors.to_dict(), job.pool, job.window, job.gradient]) for job in jobs]
-        new = {key: job for key, job in zip(keys, jobs, strict=True) if key not in self._counted}
+        new = {key: job for key, job in zip(keys, jobs, strict=True) if key not in self.jobs}
         for key, job in new.items():
             if self.seconds >= self._limit:
                 raise OutOfTime
@@ -82,7 +83,7 @@ class Ledger:
                 self.entries.update(zip(batch, processes.share(self._timed, [new[k] for k in batch]), strict=True))
                 self._on_round()
             self.seconds += self.entries[key][0]
-            self._counted.add(key)
+            self.jobs[key] = job
             self._candidates.add(job.factors)
         return [self.entries[key][1:] for key in keys]
 

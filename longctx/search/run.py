@@ -21,8 +21,10 @@ _MOST_FOR_COMPARING = 0.5
 _LEAST_FOR_SEARCHING = 0.3
 _EVOLVING_BEFORE_POLISH = 0.25
 _MOST_FOR_REFINING = 0.6
+_GRADIENT_COST = 3
+"""In scores of the same window."""
 _SCORES_WORTH_POLISHING = 10
-"""A gradient step costs about three scores, and fewer than three steps gain nothing."""
+"""Fewer than three steps gain nothing."""
 
 
 @dataclass(frozen=True)
@@ -80,15 +82,24 @@ def _within_budget(
     return problem if worthwhile else replace(problem, polish_steps=0), spare
 
 
-def most_evaluations(problem: Problem, settings: SearchSettings) -> int:
-    """About how many scores a search takes if it does not stop early."""
+def work_done(ledger: Ledger, final_cost: float) -> float:
+    """In scores of a fitted window. One of a final window, which may be much longer, counts as `final_cost`."""
+    return sum(
+        (1 if job.pool in ("fit", "validate") else final_cost) * (_GRADIENT_COST if job.gradient else 1)
+        for job in ledger.jobs.values()
+    )
+
+
+def most_work(problem: Problem, settings: SearchSettings, final_cost: float) -> float:
+    """About what `work_done` comes to if the search does not stop early."""
     _, mutations, crossovers = settings.brood
-    comparing = _comparing(problem)
+    comparing = _comparing(problem) * final_cost
     if settings.strategy == "genetic":
         return comparing + settings.windows * (settings.population + settings.generations * (mutations + crossovers))
-    generation = settings.elites * settings.gradient_steps + 2 * (mutations + crossovers + settings.windows)
-    steps = problem.polish_steps or problem.refine_steps
-    return comparing + steps + 2 * len(problem.seeds) + settings.generations * generation
+    steps = problem.polish_steps * final_cost or problem.refine_steps
+    steps += settings.generations * settings.elites * settings.gradient_steps
+    racing = 2 * len(problem.seeds) + 2 * settings.generations * (mutations + crossovers + settings.windows)
+    return comparing + _GRADIENT_COST * steps + racing
 
 
 def evolve(ledger: Ledger, problem: Problem, settings: SearchSettings) -> Iterator[Generation]:
@@ -158,10 +169,11 @@ def run_search(
         with ledger.allowing(spare):
             leader = entrants[_leader(selection)]
             found = descended(ledger, leader, settings, problem.ratio, "polish", problem.polish_steps, 1)
-        if not found:
+        if found:
+            entrants["polished"] = found[0]
+            selection = _selection(ledger, entrants, select)
+        else:
             note("No gradient step at true length fitted in the memory and time, so the finalists stand as they are.")
-        entrants |= {"polished": each for each in found}
-        selection = _selection(ledger, entrants, select)
     name = _leader(selection)
     if not math.isfinite(selection[name]):
         raise LongctxError("No factors gave a finite loss. Try --set runtime.precision=fp32.")
