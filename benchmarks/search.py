@@ -204,22 +204,15 @@ def skips(args: argparse.Namespace) -> None:
 
 
 def whole_job(args: argparse.Namespace) -> None:
-    final, rows = Subject(args.ckpt, args.books), []
+    final = Subject(args.ckpt, args.books)
     base = Subject(Path(args.ckpt) / "pretrain", args.books, final.target)
-    forms = closed_forms(base.geometry, base.target)
-    for name in ("unscaled", "YaRN"):
-        rows.append(
-            (name, f"{base.perplexity(forms[name], args.windows):.2f}", base.passkey(forms[name], 20, in_text=False))
-        )
-        print(rows[-1], flush=True)
-    gate = final.checkpoint.verdict.results[-1]  # the same 20 trials
-    rows.append(
-        (
-            "longctx",
-            f"{final.perplexity(final.checkpoint.manifest.factors, args.windows):.2f}",
-            f"{gate['correct']}/{gate['trials']}",
-        )
-    )
+    forms, gate = closed_forms(base.geometry, base.target), final.checkpoint.verdict.results[-1]
+    perplexity = final.perplexity(final.checkpoint.manifest.factors, args.windows)
+    rows = [("longctx", f"{perplexity:.2f}", f"{gate['correct']}/{gate['trials']}")]
+    for name in ("YaRN", "unscaled"):
+        perplexity = base.perplexity(forms[name], args.windows)
+        rows.append((name, f"{perplexity:.2f}", base.passkey(forms[name], args.trials, in_text=False)))
+        print(rows, flush=True)
     print_table(["Model", f"Perplexity at {final.target:,}", "Passkey"], rows)
 
 
