@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from support import checkpoint_of, stock
 
-from longctx import RopeFactors
+from longctx import RopeFactors, search_factors
 from longctx.config.schema import SearchSettings
+from longctx.pipeline.fitness import Fitness
 from longctx.search import ledger as ledger_module
 from longctx.search.genetic import START_TOKENS
 from longctx.search.ledger import Ledger
@@ -58,6 +59,15 @@ def test_a_fixed_attention_scale_stays_fixed():
     jobs = []
     list(evolve(recording(jobs), PROBLEM, SearchSettings(attention_scale=1.05, generations=2)))
     assert {job.factors.attention_scale for job in jobs} == {1.05}
+
+
+def test_no_candidate_goes_below_a_floor_however_much_the_loss_wants_to():
+    jobs, floors = [], (1, 1, 1, 8, 8, 8)
+    problem = replace(PROBLEM, floors=floors, refine_steps=4)
+    outcome = run_search(recording(jobs), problem, SearchSettings())
+    assert np.min([job.factors.factors for job in jobs if job.pool == "fit"], axis=0)[3:].tolist() == [8, 8, 8]
+    assert np.allclose(outcome.history[-1]["best"]["factors"], [1, 1.3, 2.2, 8, 8, 9], rtol=0.05)
+    assert outcome.winner == "NTK"  # the floors cost so much here that a closed form is better
 
 
 def test_a_pair_with_a_wild_gradient_is_calmed():
@@ -190,3 +200,18 @@ def test_the_search_command_resumes_and_writes_a_checkpoint(cli, tmp_path, token
     published = cli(*command, tmp_path / "c", "--strategy", "genetic", "--set=extend.search.generations=0").json
     assert published["windows"]["fit"] == "full" and published["history"][0]["evaluations"] == 64 * 5
     assert cli("report", "--run-dir", tmp_path / "a").code == 0
+
+
+def test_slow_pairs_are_covered_on_request(tmp_path, tokenizer, books, monkeypatch):
+    """In a window of 32 with theta 10,000, only the first two of eight pairs make a whole turn."""
+    model, score = checkpoint_of(tmp_path / "base", stock(), tokenizer), Fitness.__call__
+
+    def lowest_fitted(out, *overrides):
+        jobs = []
+        monkeypatch.setattr(Fitness, "__call__", lambda self, job: jobs.append(job) or score(self, job))
+        overrides = ["extend.search.skip_tokens=64", "extend.search.generations=1", *overrides]
+        search_factors(model, 128, books, tmp_path / out, overrides=overrides)
+        return np.min([job.factors.factors for job in jobs if job.pool == "fit"], axis=0)
+
+    assert lowest_fitted("free")[2] < 4
+    assert (lowest_fitted("covered", "extend.search.cover_slow_pairs=true") >= 4).tolist() == [False] * 2 + [True] * 6

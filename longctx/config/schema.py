@@ -254,6 +254,8 @@ class SearchSettings(WindowSettings):
     """The first step's size in log-factor."""
     calm_above: Annotated[float, Field(ge=1)] | None = None
     """A pair whose gradient is over this many times the median pair's takes steps that are shorter in proportion."""
+    cover_slow_pairs: bool = False
+    """Keep a `memetic` factor at the target's ratio or above if its pair makes under one turn in the base's window."""
     polish_steps: Whole | None = None
     """`memetic` steps at true length after a search on skips. Unset takes up to 30 within `minutes`, else none."""
     racing: bool = True

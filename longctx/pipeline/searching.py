@@ -47,7 +47,8 @@ def _problem(
     estimating = settings.strategy == "memetic" and windows.kind("fit") != "full"
     polish = polish if estimating and windows.kind("polish") == "full" else 0
     refine = 2 * settings.gradient_steps if estimating and windows.kind("select") == "full" else 0
-    return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed, polish, refine)
+    floors = baselines.covering_floors(geometry, windows.span) if settings.cover_slow_pairs else (1,)
+    return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed, polish, refine, floors)
 
 
 def extension_problem(windows: SearchWindows, geometry: Geometry, parent: Manifest) -> Problem:

@@ -18,6 +18,8 @@ from longctx.pipeline.stage import Stage
 from longctx.runtime import console, processes
 from longctx.store.checkpoint import MANIFEST, Checkpoint, Manifest, save_checkpoint
 
+_BEFORE_FINE_TUNING = ("generations", "cover_slow_pairs")
+
 
 def _search_into(out: Path, stage_name: str, request: Request, target: int) -> None:
     recipe, work = request.recipe, out.with_name(f"{out.name}.work")
@@ -64,11 +66,11 @@ def search_factors(
     given = {f"extend.search.{key}": value for key, value in flags.items() if value is not None}
     typed = Request.build(recipe, model, data, overrides).to_record()
     if recipe is None:
-        # `adopt` keeps its search short because fine-tuning follows. Here the search is the whole job, so it
-        # runs until it stops improving, and `genetic` takes the published settings.
+        # `adopt` keeps its search short and cautious because fine-tuning follows. Here the search is the whole job,
+        # so it runs freely until it stops improving, and `genetic` takes the published settings.
         tuned = typed["table"]["extend"].pop("search")
         if Request.build(overrides=given, remembered=typed).recipe.extend.search.strategy == "memetic":
-            typed["table"]["extend"]["search"] = {key: value for key, value in tuned.items() if key != "generations"}
+            typed["table"]["extend"]["search"] = {key: tuned[key] for key in tuned if key not in _BEFORE_FINE_TUNING}
     request = Request.build(overrides=given, remembered=typed)
     name = f"extend-{length}"
     if processes.on_main(lambda: (out / MANIFEST).exists() and (out / SEARCH).exists()):

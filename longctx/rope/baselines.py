@@ -18,6 +18,12 @@ def _pair_that_turns(geometry: Geometry, turns: float) -> float:
     return geometry.pairs * math.log(geometry.window / (2 * math.pi * turns)) / math.log(geometry.theta)
 
 
+def covering_floors(geometry: Geometry, length: int) -> tuple[float, ...]:
+    """The least factors under which no distance within `length` shows a pair an angle that the base never saw."""
+    slow = np.arange(geometry.pairs) > _pair_that_turns(geometry, 1)
+    return tuple(np.where(slow, max(length / geometry.window, 1), 1).tolist())
+
+
 def _yarn(geometry: Geometry, ratio: float) -> RopeFactors:
     low = max(math.floor(_pair_that_turns(geometry, 32)), 0)
     high = min(math.ceil(_pair_that_turns(geometry, 1)), 2 * geometry.pairs - 1)

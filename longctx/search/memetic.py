@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from deap import tools
@@ -26,9 +26,20 @@ def _genes(factors: RopeFactors) -> np.ndarray:
     return np.log([*factors.factors, factors.attention_scale])
 
 
+@dataclass(frozen=True)
+class Bounds:
+    ratio: float
+    """The target over the base's window, which sets the highest factor."""
+    floors: Sequence[float] = (1,)
+    """The least factor of each pair, or of all."""
+
+    def raised(self, factors: RopeFactors) -> RopeFactors:
+        return replace(factors, factors=tuple(np.maximum(factors.factors, self.floors)))
+
+
 class _Memetic:
-    def __init__(self, ledger: Ledger, settings: SearchSettings, ratio: float) -> None:
-        self.ledger, self.settings, self.highest = ledger, settings, _HEADROOM * ratio
+    def __init__(self, ledger: Ledger, settings: SearchSettings, bounds: Bounds) -> None:
+        self.ledger, self.settings, self.bounds = ledger, settings, bounds
         self.gradients_fit = True
         self.walkers: list[RopeFactors] = []
         """Where the elites' gradient steps have got to, in case time runs out among them."""
@@ -36,7 +47,8 @@ class _Memetic:
         self._squares: np.ndarray | float = 0.0
 
     def candidate(self, genes: Sequence[float] | np.ndarray) -> RopeFactors:
-        return RopeFactors.nearest(genes[:-1], self.settings.attention_scale or math.exp(genes[-1]), self.highest)
+        scale = self.settings.attention_scale or math.exp(genes[-1])
+        return self.bounds.raised(RopeFactors.nearest(genes[:-1], scale, _HEADROOM * self.bounds.ratio))
 
     def race(self, candidates: Sequence[RopeFactors]) -> list[RopeFactors]:
         """Everyone sees one window, and the better half sees twice as many. Returns all of them, best first."""
@@ -87,12 +99,13 @@ class _Memetic:
 
 
 def memetic(
-    ledger: Ledger, seeds: Sequence[RopeFactors], settings: SearchSettings, ratio: float, seed: int
+    ledger: Ledger, seeds: Sequence[RopeFactors], settings: SearchSettings, bounds: Bounds, seed: int
 ) -> Iterator[Generation]:
-    search = _Memetic(ledger, settings, ratio)
+    search = _Memetic(ledger, settings, bounds)
     # No serving engine can express a start-token threshold.
     population = [
-        replace(s, start_tokens=0, attention_scale=settings.attention_scale or s.attention_scale) for s in seeds
+        replace(bounds.raised(s), start_tokens=0, attention_scale=settings.attention_scale or s.attention_scale)
+        for s in seeds
     ]
     lowest, stale = math.inf, 0
     for generation in range(settings.generations + 1):
@@ -120,10 +133,10 @@ def memetic(
 
 
 def descended(
-    ledger: Ledger, start: RopeFactors, settings: SearchSettings, ratio: float, pool: Pool, steps: int, size: float
+    ledger: Ledger, start: RopeFactors, settings: SearchSettings, bounds: Bounds, pool: Pool, steps: int, size: float
 ) -> list[RopeFactors]:
     """Where gradient steps alone lead from `start`. Empty if not one step fits in time or memory."""
-    search = _Memetic(ledger, settings, ratio)
+    search = _Memetic(ledger, settings, bounds)
     with suppress(OutOfTime):
         search.descend([start], size * settings.step_size, steps, pool)
     return search.walkers

@@ -12,7 +12,7 @@ from longctx.rope.factors import RopeFactors
 from longctx.runtime import console
 from longctx.search.genetic import genetic
 from longctx.search.ledger import Job, Ledger, OutOfTime
-from longctx.search.memetic import descended, memetic
+from longctx.search.memetic import Bounds, descended, memetic
 from longctx.search.population import Generation
 
 SEARCHED = "searched"
@@ -41,6 +41,11 @@ class Problem:
     refine_steps: int = 0
     """Steps on skip windows from the best baseline, in place of polishing. Such windows can rank unlike shapes
     wrongly, and so lead evolution astray, while their gradient stays sound."""
+    floors: Sequence[float] = (1,)
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self.ratio, self.floors)
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,7 @@ def evolve(ledger: Ledger, problem: Problem, settings: SearchSettings) -> Iterat
             scale = settings.attention_scale or problem.usual_scale
             yield from genetic(ledger, problem.seeds, settings, problem.ratio, scale, problem.seed)
         else:
-            yield from memetic(ledger, problem.seeds, settings, problem.ratio, problem.seed)
+            yield from memetic(ledger, problem.seeds, settings, problem.bounds, problem.seed)
 
 
 def _finalists(generations: Sequence[Generation], count: int) -> dict[str, RopeFactors]:
@@ -146,7 +151,7 @@ def run_search(
         name, started = _leader(_selection(ledger, problem.baselines, select)), ledger.seconds
         with ledger.allowing(spare * _MOST_FOR_REFINING):
             found = descended(
-                ledger, problem.baselines[name], settings, problem.ratio, "fit", problem.refine_steps, 0.5
+                ledger, problem.baselines[name], settings, problem.bounds, "fit", problem.refine_steps, 0.5
             )
         refined, spare = {f"refined {name}": each for each in found}, spare - (ledger.seconds - started)
     started = ledger.seconds
@@ -168,7 +173,7 @@ def run_search(
     if problem.polish_steps:
         with ledger.allowing(spare):
             leader = entrants[_leader(selection)]
-            found = descended(ledger, leader, settings, problem.ratio, "polish", problem.polish_steps, 1)
+            found = descended(ledger, leader, settings, problem.bounds, "polish", problem.polish_steps, 1)
         if found:
             entrants["polished"] = found[0]
             selection = _selection(ledger, entrants, select)
