@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from support import LAYERWISE, WINDOW, checkpoint_of, ours, prose, ramp, stock, tokens
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from torch.testing import assert_close
@@ -32,7 +34,16 @@ def extended(tmp_path, tokenizer):
     return make
 
 
-@pytest.mark.parametrize("family", LAYERWISE)
+def known_fault(family):
+    """Strict, so that the versions in the export's warning are checked from both sides."""
+    fixed_in = Version({"phi3": "5.20", "gemma3_text": "5.21"}.get(family, "0"))
+    faulty = Version(transformers.__version__) < fixed_in
+    return pytest.param(
+        family, marks=pytest.mark.xfail(faulty, reason=f"fixed in transformers {fixed_in}", strict=True)
+    )
+
+
+@pytest.mark.parametrize("family", [known_fault(family) for family in LAYERWISE])
 @torch.no_grad()
 def test_x1_x2_x3_stock_transformers_computes_the_same_cached_or_not(extended, tmp_path, family):
     base, folder = extended(family, **({"rotary_emb_base": 500.0} if family == "gpt_neox" else {"rope_theta": 500.0}))
@@ -74,6 +85,12 @@ def test_x4_the_card_has_the_lineage_and_the_serving_command(cli, finished, tmp_
     assert re.findall(r"^\| (\S+) \| \d+ \| passed", card, re.M) == ["pretrain", "extend-384", "recover"]
     assert not list((tmp_path / "my model").glob("*.py"))
     assert "already exists" in cli("export", "--ckpt", finished, "--out", tmp_path / "my model").err
+
+
+def test_an_engines_fault_with_the_family_is_told_and_on_the_card(cli, extended, tmp_path):
+    done = cli("export", "--ckpt", extended("phi3")[1], "--out", tmp_path / "hf")
+    assert done.code == 0 and "transformers 5.20 or later" in done.out
+    assert "transformers 5.20 or later" in (tmp_path / "hf" / "README.md").read_text()
 
 
 def test_an_export_that_computes_something_else_is_not_kept(cli, extended, tmp_path, monkeypatch):

@@ -184,10 +184,11 @@ def test_decoding_after_a_chunked_prefill_equals_stock(family, changes):
     base, prompt = stock(family, **changes), tokens(70).ids
     model = ours(base, prefill_chunk=16)
     model.install(ramp(base))
-    decode, reference = Decoder(model), stock_scaled(base, ramp(base))
+    decode = Decoder(model)
     for edited in (0, 25, 60, 69):  # each prompt shares its start with the one before
         prompt = prompt.index_fill(1, torch.tensor(edited), 7)
         generated = decode(prompt[0], 6)
+        reference = stock_scaled(base, ramp(base))  # before transformers 5.21, a stock Gemma 3 makes only one long pass
         logits = reference(torch.cat([prompt, torch.tensor([generated])], 1)).logits
         assert generated == logits[0, 69:-1].argmax(-1).tolist()
         (fresh := Decoder(model))(prompt[0], 6)

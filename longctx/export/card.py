@@ -7,10 +7,15 @@ from pathlib import Path
 from longctx.store.checkpoint import Manifest
 from longctx.store.verdict import Verdict
 
-NEOX_IN_VLLM = (
-    "Some vLLM versions build GPT-NeoX without its RoPE scaling, and would run this model unscaled. "
-    "Check a long prompt against transformers first."
-)
+ENGINE_FAULTS = {
+    "gpt_neox": "Some vLLM versions build GPT-NeoX without its RoPE scaling, and would run this model unscaled. "
+    "Check a long prompt against transformers first.",
+    "phi3": "Generate with transformers 5.20 or later. In 5.17 to 5.19, Phi-3 silently loses its context when "
+    "cached generation crosses the original window.",
+    "gemma3_text": "Generate with transformers 5.21 or later. In 5.17 to 5.20, Gemma 3 raises UnboundLocalError on its "
+    "second pass beyond the original window.",
+}
+"""Faults that an engine has with any `longrope` model of a family."""
 
 
 def two_sets_behaviour(original: int) -> list[str]:

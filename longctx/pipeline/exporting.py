@@ -12,7 +12,7 @@ from longctx.config.schema import DataSettings
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
-from longctx.export.card import NEOX_IN_VLLM, model_card, two_sets_behaviour
+from longctx.export.card import ENGINE_FAULTS, model_card, two_sets_behaviour
 from longctx.export.gguf_model import write_gguf
 from longctx.export.hf import write_hf
 from longctx.export.verify import verify
@@ -78,8 +78,8 @@ def export_checkpoint(
 
     with files.atomic(path) as partial:
         if format == "hf":
-            if checkpoint.config.model_type == "gpt_neox" and manifest.factors:
-                notes.append(NEOX_IN_VLLM)
+            if manifest.factors and (fault := ENGINE_FAULTS.get(checkpoint.config.model_type)):
+                notes.append(fault)
             write_hf(checkpoint, partial, _DTYPES[dtype], two_sets)
             console.say("Checking the export with stock transformers in a fresh process")
             gaps = verify(checkpoint, partial, _DTYPES[dtype], two_sets)
