@@ -124,3 +124,16 @@ def usage() -> dict[str, float]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+def _settle_math_kernels() -> None:
+    """MKL picks each kernel on its first call. If threads race there, one may get a coarse kernel (pytorch#188792).
+
+    That would make a resumed run differ from an unbroken one. A single element is computed on one thread.
+    """
+    for dtype in (torch.float32, torch.float64):
+        for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
+            function(torch.ones(1, dtype=dtype, device="cpu"))
+
+
+_settle_math_kernels()
