@@ -12,7 +12,7 @@ from pathlib import Path
 
 from common import hardware, in_fresh_process, print_table
 
-from longctx.config.schema import DataSettings
+from longctx.config.sections.data import DataSettings
 from longctx.data.readers import Document
 from longctx.data.splits import Splits
 from longctx.data.tokenizer import train_tokenizer

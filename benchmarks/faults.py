@@ -25,8 +25,8 @@ from pathlib import Path
 from common import print_table
 
 from longctx.cli import main
-from longctx.pipeline.folder import run_status
 from longctx.store.checkpoint import Manifest
+from longctx.store.folder import run_status
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import TINY_RECIPE, prose
@@ -121,7 +121,7 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--small-disk", type=lambda text: Path(text).resolve())
     args = parser.parse_args()
-    for module in ("longctx.pipeline.ladder", "transformers.models.llama.modeling_llama"):
+    for module in ("longctx.api.run", "transformers.models.llama.modeling_llama"):
         importlib.import_module(module)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["LONGCTX_CACHE"] = str(Path("cache").resolve())

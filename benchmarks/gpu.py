@@ -17,7 +17,8 @@ from common import hardware, llama, print_table, random_rows
 from transformers import AutoModelForCausalLM
 
 from longctx.batch import Batch
-from longctx.config.schema import RuntimeSettings, TrainSettings
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.config.sections.train import TrainSettings
 from longctx.model.decode import Decoder
 from longctx.model.language import LanguageModel
 from longctx.rope.baselines import closed_forms

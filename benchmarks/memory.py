@@ -17,7 +17,8 @@ import torch
 from common import hardware, in_fresh_process, print_table, random_rows
 
 import longctx
-from longctx.config.schema import RuntimeSettings, TrainSettings
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.config.sections.train import TrainSettings
 from longctx.model.budget import Budget, Hardware
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices

@@ -21,7 +21,8 @@ from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 
 import longctx
-from longctx.config.schema import DataSettings, SearchSettings
+from longctx.config.sections.data import DataSettings
+from longctx.config.sections.search import SearchSettings
 from longctx.config.suites import load_suite
 from longctx.data.mixture import Mixture
 from longctx.data.needles import Prompter
@@ -30,14 +31,14 @@ from longctx.evals import retrieval
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
 from longctx.model.decode import Decoder
 from longctx.model.language import LanguageModel
-from longctx.pipeline.fitness import Fitness, SearchWindows
-from longctx.pipeline.folder import resolve_checkpoint
-from longctx.pipeline.searching import extension_problem
+from longctx.model.spec import geometry_of
+from longctx.phases.searching import extension_problem
 from longctx.rope.baselines import closed_forms, critical_family, usual_scale
-from longctx.rope.geometry import geometry_of
+from longctx.search.fitness import Fitness, SearchWindows
 from longctx.search.ledger import Ledger
 from longctx.search.run import evolve
-from longctx.train.loop import train
+from longctx.store.folder import resolve_checkpoint
+from longctx.train.next_token import train
 
 WINDOW, TARGET, SEEDS = 128, 1024, (0, 1, 2)
 SMALL = {

@@ -12,10 +12,11 @@ from transformers import PreTrainedConfig, Trainer, TrainingArguments, logging
 from transformers.trainer_callback import PrinterCallback
 
 from longctx.batch import Batch
-from longctx.config.schema import RuntimeSettings, TrainSettings
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.config.sections.train import TrainSettings
 from longctx.model.build import new_model
 from longctx.model.language import LanguageModel
-from longctx.train.loop import train
+from longctx.train.next_token import train
 
 ROUNDS = 3
 CASES = {

@@ -7,36 +7,47 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from longctx.api.clean import clean_run as clean_run
+    from longctx.api.compare import compare_run as compare_run
+    from longctx.api.evaluate import evaluate_perplexity as evaluate_perplexity
+    from longctx.api.evaluate import evaluate_retrieval as evaluate_retrieval
+    from longctx.api.export import export_checkpoint as export_checkpoint
+    from longctx.api.generate import generate as generate
+    from longctx.api.measure import evaluate_against_base as evaluate_against_base
+    from longctx.api.plan import plan_run as plan_run
+    from longctx.api.report import write_report as write_report
+    from longctx.api.ruler import evaluate_ruler as evaluate_ruler
+    from longctx.api.run import run as run
+    from longctx.api.run import run_stage as run_stage
+    from longctx.api.search import search_factors as search_factors
     from longctx.config.recipes import load_recipe as load_recipe
     from longctx.config.schema import Recipe as Recipe
     from longctx.errors import GateFailed as GateFailed
     from longctx.errors import LongctxError as LongctxError
-    from longctx.pipeline.evaluate import evaluate_perplexity as evaluate_perplexity
-    from longctx.pipeline.evaluate import evaluate_retrieval as evaluate_retrieval
-    from longctx.pipeline.exporting import export_checkpoint as export_checkpoint
-    from longctx.pipeline.folder import StageStatus as StageStatus
-    from longctx.pipeline.folder import run_status as run_status
-    from longctx.pipeline.ladder import run as run
-    from longctx.pipeline.ladder import run_stage as run_stage
-    from longctx.pipeline.planning import Plan as Plan
-    from longctx.pipeline.planning import plan_run as plan_run
-    from longctx.pipeline.reporting import write_report as write_report
-    from longctx.pipeline.standalone import search_factors as search_factors
     from longctx.rope.factors import RopeFactors as RopeFactors
+    from longctx.runner.planning import Plan as Plan
     from longctx.store.checkpoint import Checkpoint as Checkpoint
+    from longctx.store.folder import StageStatus as StageStatus
+    from longctx.store.folder import run_status as run_status
     from longctx.store.verdict import Verdict as Verdict
 
 _HOMES = {
     "config.recipes": ["load_recipe"],
     "config.schema": ["Recipe"],
     "errors": ["GateFailed", "LongctxError"],
-    "pipeline.evaluate": ["evaluate_perplexity", "evaluate_retrieval"],
-    "pipeline.exporting": ["export_checkpoint"],
-    "pipeline.folder": ["StageStatus", "run_status"],
-    "pipeline.ladder": ["run", "run_stage"],
-    "pipeline.planning": ["Plan", "plan_run"],
-    "pipeline.reporting": ["write_report"],
-    "pipeline.standalone": ["search_factors"],
+    "api.evaluate": ["evaluate_perplexity", "evaluate_retrieval"],
+    "api.export": ["export_checkpoint"],
+    "store.folder": ["StageStatus", "run_status"],
+    "api.run": ["run", "run_stage"],
+    "runner.planning": ["Plan"],
+    "api.plan": ["plan_run"],
+    "api.clean": ["clean_run"],
+    "api.compare": ["compare_run"],
+    "api.generate": ["generate"],
+    "api.measure": ["evaluate_against_base"],
+    "api.ruler": ["evaluate_ruler"],
+    "api.report": ["write_report"],
+    "api.search": ["search_factors"],
     "rope.factors": ["RopeFactors"],
     "store.checkpoint": ["Checkpoint"],
     "store.verdict": ["Verdict"],

@@ -7,6 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+SHARED = -1
+"""The document number of a context that every document after it sees."""
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -19,7 +22,7 @@ class Batch:
     stands_in: Tensor
     """True for a haystack token that, seen from afar, also stands for skipped ones."""
     documents: Tensor
-    """A token attends only to those with the same number."""
+    """A token attends only to those with the same number, and to `SHARED` ones."""
     answer: Tensor
     """True on a planted passkey's answer."""
 

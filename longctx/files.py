@@ -5,13 +5,23 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from longctx.errors import LongctxError
 
 FORMAT_VERSION = 1
+_LARGEST_RESULT = 2**27
+
+
+def user_path(path: str | Path) -> Path:
+    """A shell leaves the `~` of `--flag=~/x` alone."""
+    return Path(os.path.expanduser(path))
+
+
+def size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def partial_path(path: Path) -> Path:
@@ -27,8 +37,12 @@ def remove(path: Path) -> None:
 
 def publish(partial: Path, path: Path) -> None:
     """Flush a finished file or folder to disk and give it its real name."""
+    mask = os.umask(0o077)
+    os.umask(mask)
     for file in partial.rglob("*") if partial.is_dir() else [partial]:
         if file.is_file():
+            with suppress(PermissionError):  # some mounted file systems have no modes
+                file.chmod(0o666 & ~mask)  # safetensors writes for the owner alone
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
     partial.replace(path)
@@ -37,6 +51,8 @@ def publish(partial: Path, path: Path) -> None:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a place to write a file or folder, which becomes `path` only if the block finishes."""
+    if path.resolve() in (Path.cwd(), *Path.cwd().parents):
+        raise LongctxError(f"{path} is the working folder, or holds it. Name a new file or folder.")
     partial = partial_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(partial)
@@ -50,6 +66,14 @@ def atomic(path: Path) -> Iterator[Path]:
 def refuse_occupied(path: Path) -> None:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise LongctxError(f"{path} already exists. Choose another --out, or remove it first.")
+
+
+def refuse_replacing(path: Path, key: str) -> None:
+    """A result may replace an earlier result, known by its version and `key`, and nothing else."""
+    with suppress(LongctxError):
+        if not path.exists() or (path.is_file() and path.stat().st_size < _LARGEST_RESULT and key in read_record(path)):
+            return
+    raise LongctxError(f"{path} exists and is not an earlier result, so it is left alone. Choose another --out.")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -66,9 +90,9 @@ def read_text(path: Path) -> str:
         raise LongctxError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def write_record(path: Path, record: Mapping[str, Any]) -> None:
+def write_record(path: Path, record: Mapping[str, Any], indent: int | None = 1) -> None:
     """Store a JSON object with the format version."""
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION, **record}, indent=indent) + "\n")
 
 
 def read_record(path: Path, remedy: str = "Restore it from a copy.") -> dict[str, Any]:
@@ -108,4 +132,4 @@ def damaged_files(folder: Path, expected: Mapping[str, str]) -> list[str]:
 def bundled(name: str) -> Path:
     """`stages` or `eval`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
-    return package / name if (package / name).is_dir() else package.parent / name
+    return (package / "bundled" if (package / "bundled").is_dir() else package.parent) / name

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from longctx import files
-from longctx.config.schema import LoggingSettings
+from longctx.config.sections.logging import LoggingSettings
 from longctx.errors import LongctxError
 
 

@@ -1,10 +1,11 @@
 import json
 import os
+import shutil
 import signal
 from types import SimpleNamespace
 
 import pytest
-from support import TINY_RECIPE, prose
+from support import TINY_RECIPE, prose, stock
 
 from longctx.cli import main
 from longctx.data.readers import Document
@@ -54,6 +55,39 @@ def finished(tmp_path_factory, recipe, books):
     return folder
 
 
+@pytest.fixture(scope="session")
+def tiny_base(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("base")
+    for part in (stock(max_position_embeddings=512), tokenizer):
+        part.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def distil_flags(tiny_base, books):
+    """A few steps of the bundled `distil` recipe, with gates that a random model passes."""
+    changes = ["extend.train.steps=6", "recover.train.steps=2", "extend.search.generations=0", "pretrain.gate.trials=1"]
+    changes += [
+        "recover.gate.drift.max_perplexity_ratio=9",
+        "recover.gate.far_loss.max_ratio=9",
+        "runtime.keep_freed_memory=false",
+    ]
+    changes += ["recover.gate.recall.texts=1", "recover.gate.far_loss.texts=1"]
+    for stage in ("extend", "recover"):
+        changes += [f"{stage}.train.{each}" for each in ("skip_tokens=128", "validation_rows=1", "distil.drills=3")]
+        changes += [f"{stage}.train.distil.{each}" for each in ("sample_rows=2", "sample_tokens=80")]
+        changes += [f"{stage}.gate.trials=1", f"{stage}.gate.min_accuracy=0"]
+    return ["--model", tiny_base, "--target", 1536, "--data", books, *(f"--set={change}" for change in changes)]
+
+
+@pytest.fixture(scope="session")
+def distilled(tmp_path_factory, distil_flags):
+    folder = tmp_path_factory.mktemp("distilled") / "run"
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", *map(str, distil_flags), "--run-dir", str(folder)])
+    return folder
+
+
 @pytest.fixture
 def cli(capsys):
     """The command line, in this process."""
@@ -86,3 +120,13 @@ def interrupt(monkeypatch):
         monkeypatch.setattr(Snapshots, "safe_point", safe_point)
 
     return arm
+
+
+@pytest.fixture
+def start(recipe, books, tmp_path):
+    return ["--recipe", recipe, "--data", books, "--run-dir", tmp_path / "run"]
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")

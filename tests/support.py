@@ -10,10 +10,11 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from longctx.batch import Batch
-from longctx.config.schema import RuntimeSettings
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.model.language import LanguageModel
+from longctx.model.spec import geometry_of
 from longctx.rope.factors import RopeFactors
-from longctx.rope.geometry import geometry_of, scaled_config
+from longctx.rope.geometry import scaled_config
 from longctx.store.checkpoint import Manifest, save_checkpoint
 
 WINDOW = 32
@@ -73,6 +74,8 @@ train = { steps = 4, window = "weighted", skip_tokens = 128, batch_rows = 2, sho
 search = { windows = 1, generations = 1, gradient_steps = 1, report_windows = 0 }
 gate = { trials = 2, min_accuracy = 0.0 }
 """  # noqa: E501
+
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}"
 
 _WORDS = (  # noqa: SIM905
     "the a ship sailed over harbour café captain said and naïve sea "
@@ -151,3 +154,7 @@ class LargestTensor(torch.utils._python_dispatch.TorchDispatchMode):
             if isinstance(tensor, torch.Tensor):
                 self.elements = max(self.elements, tensor.untyped_storage().nbytes() // tensor.element_size())
         return result
+
+
+def states(cli, folder):
+    return {stage["name"]: stage["state"] for stage in cli("status", "--run-dir", folder, "--json").json["stages"]}

@@ -11,7 +11,7 @@ from support import SIZES
 import longctx
 from longctx.config import recipes
 from longctx.config.lengths import parse_count
-from longctx.config.schema import RuntimeSettings
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.runtime import devices
 
 
@@ -147,6 +147,7 @@ def test_recipes_are_listed_copied_and_checked(cli, tmp_path):
     assert [row["name"] for row in cli("recipes", "list", "--json").json["recipes"]] == [
         "adopt",
         "cpu",
+        "distil",
         "paper",
         "smoke",
     ]
@@ -177,7 +178,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about mac
         "PARALLELISM_CONFIG_CP_SIZE=2",
     ],
 )  # fmt: skip
-def test_t8_what_the_hardware_cannot_honour_is_refused(cli, recipe, tmp_path, monkeypatch, asked):
+def test_what_the_hardware_cannot_honour_is_refused(cli, recipe, tmp_path, monkeypatch, asked):
     if asked[0].isupper():
         monkeypatch.setenv(*asked.split("="))
     done = cli(
@@ -189,7 +190,7 @@ def test_t8_what_the_hardware_cannot_honour_is_refused(cli, recipe, tmp_path, mo
 @pytest.mark.parametrize(
     ("settings", "message"), [([], "weighted skips"), (["window=full", "isolate_documents=true"], "isolate_documents")]
 )
-def test_t10_context_parallelism_refuses_what_needs_a_mask(cli, finished, tmp_path, monkeypatch, settings, message):
+def test_context_parallelism_refuses_what_needs_a_mask(cli, finished, tmp_path, monkeypatch, settings, message):
     run = shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("extend-*", "recover"))
     monkeypatch.setattr(devices, "check", lambda _: "")
     monkeypatch.setenv("PARALLELISM_CONFIG_CP_SIZE", "2")
@@ -197,7 +198,7 @@ def test_t10_context_parallelism_refuses_what_needs_a_mask(cli, finished, tmp_pa
     assert done.code == 2 and f"cannot run {message}" in done.err
 
 
-def test_i2_a_broken_flash_attn_falls_back_to_sdpa_and_says_so(tmp_path, monkeypatch):
+def test_a_broken_flash_attn_falls_back_to_sdpa_and_says_so(tmp_path, monkeypatch):
     (tmp_path / "flash_attn.py").write_text("raise OSError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(devices, "on_gpu", lambda: True)
@@ -212,7 +213,7 @@ EIGHT_B = SIZES | {
 }  # fmt: skip
 
 
-def test_i3_plan_counts_the_optimizer_and_its_advice_makes_the_run_fit(cli, tmp_path):
+def test_plan_counts_the_optimizer_and_its_advice_makes_the_run_fit(cli, tmp_path):
     (tmp_path / "8b.json").write_text(json.dumps(EIGHT_B))
     command = [
         "plan",
@@ -237,7 +238,7 @@ def test_i3_plan_counts_the_optimizer_and_its_advice_makes_the_run_fit(cli, tmp_
     )
 
 
-def test_i3_plan_knows_the_paper_models_cache():
+def test_plan_knows_the_paper_models_cache():
     gate = longctx.plan_run("paper", target=2_048_000, gpu_memory=80).to_dict()["stages"][-1]
     assert gate["parts"]["cache"] == 187.5
 
@@ -246,6 +247,6 @@ def test_running_out_of_memory_ends_with_advice(cli, recipe, books, tmp_path, mo
     def overflow(*_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr("longctx.train.loop.accumulate", overflow)
+    monkeypatch.setattr("longctx.train.next_token.accumulate", overflow)
     done = cli("run", "--recipe", recipe, "--data", books, "--run-dir", tmp_path / "run")
     assert done.code == 2 and "Out of memory" in done.err and "--set runtime.checkpointing=true" in done.err

@@ -12,7 +12,9 @@ import torch
 from support import prose
 
 from longctx import LongctxError
-from longctx.config.schema import DataSettings, TrainSettings, WindowSettings
+from longctx.config.sections.data import DataSettings
+from longctx.config.sections.train import TrainSettings
+from longctx.config.sections.windows import WindowSettings
 from longctx.config.suites import load_suite
 from longctx.data import readers, sources
 from longctx.data import tokenizer as tokenizing
@@ -156,7 +158,7 @@ def test_the_corpus_is_cached_until_the_text_changes_or_the_cache_is_damaged(tmp
 
 
 @pytest.mark.parametrize("documents", [1, 2, 3, 20])
-def test_t9_held_out_text_is_split_off_by_document(tmp_path, tokenizer, documents):
+def test_held_out_text_is_split_off_by_document(tmp_path, tokenizer, documents):
     (tmp_path / "a.jsonl").write_text(as_jsonl([prose(i, 100) for i in range(documents)]))
     splits = Splits(DataSettings(source=str(tmp_path)), tokenizer)
     parts = [all_ids(part) for part in (splits.train, splits.validation, splits.test)]
@@ -166,7 +168,7 @@ def test_t9_held_out_text_is_split_off_by_document(tmp_path, tokenizer, document
         assert parts[1].count(0) == parts[2].count(0) == max(1, documents // 10)
 
 
-def test_i1_pg19_streams_the_parquet_copy(monkeypatch, tokenizer):
+def test_pg19_streams_the_parquet_copy(monkeypatch, tokenizer):
     asked, hub = [], {name: [{"text": f"{name} ship"}] for name in ("train", "validation", "test", "extra")}
     monkeypatch.setattr("datasets.load_dataset", lambda path, **options: asked.append((path, options)) or hub)
     assert all_ids(read("pg19", tokenizer)) == expected_ids(tokenizer, ["test ship"])
@@ -184,7 +186,7 @@ def test_i1_pg19_streams_the_parquet_copy(monkeypatch, tokenizer):
         (ConnectionError("Couldn't reach it"), "the hub did not serve it: Couldn't reach it"),
     ],
 )
-def test_i1_a_hub_failure_is_named(monkeypatch, error, message):
+def test_a_hub_failure_is_named(monkeypatch, error, message):
     def refuse(*_, **__):
         raise error
 
@@ -236,7 +238,7 @@ def mixture(corpus, tokenizer, target=None, base=20, **settings):
     return Mixture(corpus, Prompter(tokenizer, load_suite("passkey")), TrainSettings(**settings), 0, base, target)
 
 
-def test_r3_an_epoch_sees_each_window_once_in_an_order_fixed_by_the_step(counting, tokenizer):
+def test_an_epoch_sees_each_window_once_in_an_order_fixed_by_the_step(counting, tokenizer):
     steps = mixture(counting, tokenizer, epochs=2, batch_rows=5)
     starts = [int(row.ids[0, 0]) for step in range(len(steps)) for row in steps[step]]
     assert len(steps) == 6 and starts[:15] != starts[15:]
@@ -245,7 +247,7 @@ def test_r3_an_epoch_sees_each_window_once_in_an_order_fixed_by_the_step(countin
     assert len(mixture(counting, tokenizer, tokens="1k", batch_rows=5)) == 10
 
 
-def test_t9_windows_overlap_by_tokens(counting, tokenizer):
+def test_windows_overlap_by_tokens(counting, tokenizer):
     rows = mixture(counting, tokenizer, overlap=6, batch_rows=21)[0]
     assert sorted(int(row.ids[0, 0]) for row in rows) == list(range(1, 282, 14))
     with pytest.raises(LongctxError, match="must be shorter than the window"):

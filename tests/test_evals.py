@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from support import checkpoint_of, prose, stock
+from support import TEMPLATE, checkpoint_of, prose, stock
 
 import longctx
 from longctx.config.suites import load_suite
@@ -16,7 +16,6 @@ from longctx.evals.intervals import perplexity_interval, proportion_interval
 from longctx.evals.retrieval import Examiner, Trial
 
 SUITES = bundled_names("eval")
-TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"
 
 
@@ -50,19 +49,19 @@ def reader(text):
 
 
 @pytest.mark.parametrize("suite", SUITES)
-def test_e1_a_reader_scores_1_and_an_echo_0(tokenizer, suite):
+def test_a_reader_scores_1_and_an_echo_0(tokenizer, suite):
     assert accuracy(tokenizer, suite, reader) == 1
     assert accuracy(tokenizer, suite, lambda prompt: prompt) == 0
 
 
-def test_e5_the_first_number_passes_passkey_and_fails_multikey(tokenizer):
+def test_the_first_number_passes_passkey_and_fails_multikey(tokenizer):
     assert accuracy(tokenizer, "passkey", first_number) == 1
     assert accuracy(tokenizer, "multikey", first_number) < 0.5
 
 
 @pytest.mark.parametrize("suite", SUITES)
 @pytest.mark.parametrize("chat", [False, True])
-def test_e2_the_prompt_and_the_answer_total_the_stated_tokens(tokenizer, suite, chat):
+def test_the_prompt_and_the_answer_total_the_stated_tokens(tokenizer, suite, chat):
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.chat_template, tokenizer.bos_token, tokenizer.add_bos_token = TEMPLATE, "<|endoftext|>", True
     seen = []
@@ -85,7 +84,7 @@ def test_e2_the_prompt_and_the_answer_total_the_stated_tokens(tokenizer, suite, 
         (" 1 48213", False),
     ],
 )
-def test_e3_decoded_text_is_compared(answer, right):
+def test_decoded_text_is_compared(answer, right):
     assert retrieval.is_correct(load_suite("passkey"), answer, ["48213"]) == right
 
 

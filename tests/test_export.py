@@ -45,7 +45,7 @@ def known_fault(family):
 
 @pytest.mark.parametrize("family", [known_fault(family) for family in LAYERWISE])
 @torch.no_grad()
-def test_x1_x2_x3_stock_transformers_computes_the_same_cached_or_not(extended, tmp_path, family):
+def test_stock_transformers_computes_the_same_cached_or_not(extended, tmp_path, family):
     base, folder = extended(family, **({"rotary_emb_base": 500.0} if family == "gpt_neox" else {"rope_theta": 500.0}))
     write_hf(longctx.Checkpoint.open(folder), tmp_path / "hf", torch.float32, two_sets=False)
     model, reference, batch = AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), ours(base), tokens(WINDOW + 6)
@@ -77,7 +77,7 @@ def test_x1_x2_x3_stock_transformers_computes_the_same_cached_or_not(extended, t
         assert scaling["attention_factor"] == scaling["short_mscale"] == scaling["long_mscale"] == 1.2
 
 
-def test_x4_the_card_has_the_lineage_and_the_serving_command(cli, finished, tmp_path):
+def test_the_card_has_the_lineage_and_the_serving_command(cli, finished, tmp_path):
     done = cli("export", "--ckpt", finished, "--format", "hf", "--out", tmp_path / "my model", "--two-sets")
     assert done.code == 0 and "agrees at 48, 96, 97, 384 tokens" in done.out and "vLLM uses the long set" in done.out
     card = (tmp_path / "my model" / "README.md").read_text()
@@ -113,7 +113,7 @@ def test_a_start_token_threshold_is_refused_or_dropped_at_a_measured_cost(cli, t
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_x5_a_gguf_carries_the_factors_and_the_scale(extended, tmp_path, dtype):
+def test_a_gguf_carries_the_factors_and_the_scale(extended, tmp_path, dtype):
     base, folder = extended()
     longctx.export_checkpoint(folder, tmp_path / "m.gguf", "gguf", dtype=dtype)
     stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
@@ -122,7 +122,7 @@ def test_x5_a_gguf_carries_the_factors_and_the_scale(extended, tmp_path, dtype):
     np.testing.assert_allclose(stored["blk.0.attn_k.weight"][:4], 1.2 * keys[[0, 8, 1, 9]], rtol=0.01, atol=1e-4)
 
 
-def test_x5_another_family_is_refused_by_name(cli, extended, tmp_path):
+def test_another_family_is_refused_by_name(cli, extended, tmp_path):
     done = cli("export", "--ckpt", extended("qwen2")[1], "--format", "gguf", "--out", tmp_path / "m.gguf")
     assert done.code == 2 and "qwen2" in done.err
 

@@ -13,12 +13,12 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from longctx import LongctxError, RopeFactors
-from longctx.config.schema import ModelSettings
+from longctx.config.sections.model import ModelSettings
+from longctx.model.spec import geometry_of
 from longctx.model.surgery import reshaped
-from longctx.pipeline.base import check_extension
+from longctx.phases.base import check_extension
 from longctx.rope.baselines import closed_forms
 from longctx.rope.exchange import read_factors, to_csv
-from longctx.rope.geometry import geometry_of
 from longctx.rope.rotary import Rotary
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -42,7 +42,7 @@ def no_gradients():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_f1_f4_each_candidate_equals_a_fresh_stock_longrope_model(family):
+def test_each_candidate_equals_a_fresh_stock_longrope_model(family):
     base, batch = stock(family), tokens(100)
     model, a, b = ours(base), ramp(base), ramp(base, 9.0, 1.05)
     for factors in (a, b, a):
@@ -52,7 +52,7 @@ def test_f1_f4_each_candidate_equals_a_fresh_stock_longrope_model(family):
 
 
 @pytest.mark.parametrize("kind", SCALINGS)
-def test_f2_existing_scaling_is_composed_in(kind):
+def test_existing_scaling_is_composed_in(kind):
     base = stock(rope_parameters={"rope_type": kind, "rope_theta": 500.0, **SCALINGS[kind]})
     model = ours(base)
     for batch in (tokens(12), tokens(30)):
@@ -64,7 +64,7 @@ def test_f2_existing_scaling_is_composed_in(kind):
     assert_close(halved.model.rotary_emb.inv_freq, base.model.rotary_emb.inv_freq / 2)
 
 
-def test_f3_there_is_one_factor_for_each_rotary_pair():
+def test_there_is_one_factor_for_each_rotary_pair():
     assert geometry_of(AutoConfig.for_model("phi3", num_attention_heads=24, partial_rotary_factor=0.75)).pairs == 48
     assert (
         geometry_of(AutoConfig.for_model("gpt_neox", hidden_size=512, num_attention_heads=8, rotary_pct=0.25)).pairs
@@ -75,12 +75,12 @@ def test_f3_there_is_one_factor_for_each_rotary_pair():
 
 
 @pytest.mark.parametrize("factors", [(), (0, 1), (-1, 1), (1, math.nan), (1, math.inf), (0.9, 1), (2, 1)])
-def test_f3_invalid_factors_are_refused(factors):
+def test_invalid_factors_are_refused(factors):
     with pytest.raises(LongctxError):
         RopeFactors(factors)
 
 
-def test_f5_a_window_in_every_layer_is_widened_only_on_request():
+def test_a_window_in_every_layer_is_widened_only_on_request():
     model = stock("mistral", sliding_window=16)
     with pytest.raises(LongctxError, match="sliding window of 16 tokens"):
         check_extension(model.config, WINDOW, 128)
@@ -92,7 +92,7 @@ def test_f5_a_window_in_every_layer_is_widened_only_on_request():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_f6_a_cast_does_not_round_the_frequencies(dtype):
+def test_a_cast_does_not_round_the_frequencies(dtype):
     base = stock()
     model, factors = ours(base), ramp(base, scale=1.0)
     model.install(factors)
@@ -103,7 +103,7 @@ def test_f6_a_cast_does_not_round_the_frequencies(dtype):
 
 
 @pytest.mark.parametrize("family", LAYERWISE)
-def test_f8_one_set_is_chosen_for_the_whole_sequence(family):
+def test_one_set_is_chosen_for_the_whole_sequence(family):
     base, short, long = stock(family), tokens(WINDOW), tokens(101)
     sets = ramp(base), ramp(base, 1.3)
     model = ours(base, prefill_chunk=13)

@@ -20,11 +20,11 @@ from support import (
 from torch.testing import assert_close
 
 from longctx import LongctxError, RopeFactors
-from longctx.config.schema import ModelSettings
+from longctx.config.sections.model import ModelSettings
 from longctx.model import attention, loss, surgery
 from longctx.model.attention import Call, Crowding, attend, flex
 from longctx.model.decode import Decoder
-from longctx.model.loss import Objective
+from longctx.model.loss import Smoothing
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}
 PLAIN = {"scale": 0.3, "dropout_p": 0.0}
@@ -71,7 +71,7 @@ def test_flex_attention_equals_the_blocked_path():
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_t1_a_gap_is_not_a_document_boundary(family, checkpointing):
+def test_a_gap_is_not_a_document_boundary(family, checkpointing):
     model, batch = ours(stock(family), checkpointing=checkpointing).train(), with_gap(tokens(24), 12, 88)
     edited = replace(batch, ids=batch.ids.index_fill(1, torch.tensor(2), 7))
     assert (model.logits(batch)[0, -1] - model.logits(edited)[0, -1]).abs().max() > 1e-4
@@ -79,7 +79,7 @@ def test_t1_a_gap_is_not_a_document_boundary(family, checkpointing):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("gap", [0, 50])
-def test_t2_isolated_documents_do_not_see_each_other(family, gap):
+def test_isolated_documents_do_not_see_each_other(family, gap):
     model, batch = ours(stock(family)), with_gap(tokens(40), 30, gap, weighted=bool(gap))
     edited = replace(batch, ids=batch.ids.index_fill(1, torch.tensor(15), 7))
     assert not torch.equal(model.logits(batch)[0, 17:], model.logits(edited)[0, 17:])
@@ -88,7 +88,7 @@ def test_t2_isolated_documents_do_not_see_each_other(family, gap):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_t3_t4_nothing_is_length_by_length_or_length_by_vocabulary(family, monkeypatch):
+def test_nothing_is_length_by_length_or_length_by_vocabulary(family, monkeypatch):
     monkeypatch.setattr(loss, "LOGITS_PER_CHUNK", 1)
     length = 4096
     model, batch = ours(stock(family, vocab_size=2048), prefill_chunk=1024), tokens(length)
@@ -103,7 +103,7 @@ def test_t3_t4_nothing_is_length_by_length_or_length_by_vocabulary(family, monke
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("runtime", [{}, {"checkpointing": True}, {"checkpointing": True, "mlp_tile": 7}])
-def test_t4_memory_savers_give_the_plain_loss_and_gradients(family, runtime, monkeypatch):
+def test_memory_savers_give_the_plain_loss_and_gradients(family, runtime, monkeypatch):
     monkeypatch.setattr(loss, "chunk_rows", lambda _: 11)
     base, batch = stock(family), tokens(30, rows=2)
     if family not in LAYERWISE and "mlp_tile" in runtime:
@@ -138,7 +138,7 @@ def test_offloading_takes_the_layer_inputs_and_keeps_the_result(monkeypatch):
 def test_smoothing_and_entropy_change_the_loss_but_not_the_likelihood():
     base, batch = stock("gemma3_text", final_logit_softcapping=2.0), tokens(20)
     model, logits, labels = ours(base), base(batch.ids).logits[0, :-1], batch.ids[0, 1:]
-    model.objective = Objective(label_smoothing=0.1, entropy_weight=0.2)
+    model.smoothing = Smoothing(label_smoothing=0.1, entropy_weight=0.2)
     scores, entropy = model(batch), torch.distributions.Categorical(logits=logits).entropy().sum()
     assert_close(scores.loss, F.cross_entropy(logits, labels, label_smoothing=0.1, reduction="sum") - 0.2 * entropy)
     assert_close(scores.nll[0, 1:], F.cross_entropy(logits, labels, reduction="none"))

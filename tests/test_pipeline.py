@@ -9,26 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from safetensors.torch import load_file
-from support import FAMILIES, MAMBA, SIZES, checkpoint_of, outcome, prose, rows, stock
-from test_evals import TEMPLATE
+from support import FAMILIES, MAMBA, SIZES, TEMPLATE, checkpoint_of, outcome, prose, rows, states, stock
 
 import longctx
 from longctx.data.chat import encode_conversation
-from longctx.pipeline.folder import lock
-
-
-@pytest.fixture
-def start(recipe, books, tmp_path):
-    return ["--recipe", recipe, "--data", books, "--run-dir", tmp_path / "run"]
-
-
-@pytest.fixture
-def copied(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "copy")
-
-
-def states(cli, folder):
-    return {stage["name"]: stage["state"] for stage in cli("status", "--run-dir", folder, "--json").json["stages"]}
+from longctx.store.locks import lock
 
 
 def test_a_finished_run_is_not_redone_and_ends_with_the_next_command(cli, copied):
@@ -93,7 +78,7 @@ main(sys.argv[2:])
 """
 
 
-def test_r1_sigkill_in_search_training_and_a_save_changes_nothing(cli, start, finished, tmp_path):
+def test_sigkill_in_search_training_and_a_save_changes_nothing(cli, start, finished, tmp_path):
     for when in ("extend-384 search 15", "extend-384 train 5", "saving"):
         killed = subprocess.run(
             [sys.executable, "-c", KILLER, when, "run", *map(str, start)], capture_output=True, text=True
@@ -111,7 +96,7 @@ def two_processes(tmp_path, when, *arguments):
     return subprocess.run([*map(str, [*launcher, when, *arguments])], capture_output=True, text=True, timeout=300)
 
 
-def test_r4_t5_t6_two_processes_follow_one_and_resume_on_either(cli, recipe, books, tmp_path):
+def test_two_processes_follow_one_and_resume_on_either(cli, recipe, books, tmp_path):
     command = ["run", "--recipe", recipe, "--data", books, "--set=model.config.attention_dropout=0.0", "--run-dir"]
     assert cli(*command, tmp_path / "one").code == 0
     assert two_processes(tmp_path, "extend-384 train 3", *command, tmp_path / "two").returncode != 0
@@ -126,21 +111,6 @@ def test_r4_t5_t6_two_processes_follow_one_and_resume_on_either(cli, recipe, boo
                 assert [row[key] for row in rows(other, stage)] == pytest.approx(expected, rel=tolerance, abs=0)
         assert outcome(other)[1]["factors"] == pytest.approx(outcome(tmp_path / "one")[1]["factors"], rel=1e-3)
         assert [len(s.verdict.trials) for s in longctx.run_status(other)] == [6, 6, 5]
-
-
-def test_changed_settings_are_refused_by_name_but_runtime_ones_are_not(cli, start, tmp_path, interrupt):
-    interrupt("pretrain", "train", 2)
-    cli("run", *start)
-    refused = cli("run", *start, "--set", "pretrain.train.lr=0.5", "--set", "seed=1")
-    assert refused.code == 2 and "pretrain.train.lr (was 0.01, now 0.5); seed (was 0, now 1)" in refused.err
-    assert (
-        cli(
-            "run", *start, "--until", "pretrain", "--set", "runtime.checkpointing=true", "--set", "extend.train.steps=2"
-        ).code
-        == 0
-    )
-    assert cli("run", "--run-dir", tmp_path / "run", "--until", "extend-384").code == 0
-    assert len(rows(tmp_path / "run", "extend-384")) == 2
 
 
 def test_changed_text_is_refused_in_mid_stage(cli, recipe, books, tmp_path, interrupt):
@@ -172,7 +142,7 @@ def test_a_second_process_is_refused(cli, start, tmp_path, interrupt):
     assert refused.code == 2 and "Another longctx process" in refused.err
 
 
-def test_e4_a_failed_gate_blocks_until_accepted_and_the_base_is_blamed(cli, start, tmp_path):
+def test_a_failed_gate_blocks_until_accepted_and_the_base_is_blamed(cli, start, tmp_path):
     real = ["--set=pretrain.gate.min_accuracy=0.9", "--set=extend.gate.min_accuracy=0.9"]
     for _ in range(2):
         assert cli("run", *start, *real).code == 3
@@ -185,7 +155,6 @@ def test_e4_a_failed_gate_blocks_until_accepted_and_the_base_is_blamed(cli, star
 
 
 def test_recovery_fails_its_gate_on_short_input_perplexity(cli, copied):
-    shutil.rmtree(copied / "recover")
     failed = cli("run", "--run-dir", copied, "--set", "recover.max_perplexity_ratio=0.1")
     assert failed.code == 3 and "short-input perplexity is" in failed.err
 
@@ -374,7 +343,7 @@ def test_chat_tuning_scores_the_assistant_alone_and_is_gated_at_the_long_window(
     assert tokenizer.decode(ids[mask]) == "a<|endoftext|>" * 2
 
 
-def test_r5_trackers_mirror_the_metrics_under_one_id_without_a_login(cli, start, tmp_path, interrupt, monkeypatch):
+def test_trackers_mirror_the_metrics_under_one_id_without_a_login(cli, start, tmp_path, interrupt, monkeypatch):
     import wandb
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -7,9 +7,9 @@ import pytest
 from support import checkpoint_of, stock
 
 from longctx import RopeFactors, search_factors
-from longctx.config.schema import SearchSettings
-from longctx.pipeline.fitness import Fitness
+from longctx.config.sections.search import SearchSettings
 from longctx.search import ledger as ledger_module
+from longctx.search.fitness import Fitness
 from longctx.search.genetic import START_TOKENS
 from longctx.search.ledger import Ledger
 from longctx.search.run import Problem, evolve, run_search
@@ -131,7 +131,7 @@ def test_polishing_follows_the_true_loss_where_skip_windows_mislead():
 
 
 @pytest.mark.parametrize("strategy", ["genetic", "memetic"])
-def test_f7_a_score_that_is_not_finite_ranks_last(strategy):
+def test_a_score_that_is_not_finite_ranks_last(strategy):
     def score(job):
         return [math.nan] * len(bowl(job)) if job.factors.factors[0] > 1.05 else bowl(job)
 
@@ -140,7 +140,7 @@ def test_f7_a_score_that_is_not_finite_ranks_last(strategy):
 
 
 @pytest.mark.parametrize("strategy", ["genetic", "memetic"])
-def test_f7_a_resumed_search_equals_an_unbroken_one(strategy):
+def test_a_resumed_search_equals_an_unbroken_one(strategy):
     settings, whole = SearchSettings(strategy=strategy, generations=3), Ledger(bowl)
     unbroken = run_search(whole, PROBLEM, settings)
     saved, scored = dict(list(whole.entries.items())[: len(whole.entries) // 2]), []

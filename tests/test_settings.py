@@ -6,22 +6,26 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import prose
+from support import TEMPLATE, prose
 from test_data import as_jsonl, mixture
-from test_evals import TEMPLATE
 from test_search import PROBLEM, recording
 
 import longctx
-from longctx.config.schema import DataSettings, GateSettings, Recipe, SearchSettings, WindowSettings
+from longctx.config.schema import Recipe
+from longctx.config.sections.data import DataSettings
+from longctx.config.sections.gate import GateSettings
+from longctx.config.sections.search import SearchSettings
+from longctx.config.sections.windows import WindowSettings
+from longctx.config.stage import PRETRAIN, Stage, stages_of
 from longctx.config.suites import load_suite
 from longctx.data.needles import Prompter
 from longctx.data.splits import Splits
 from longctx.data.windows import cut_window
-from longctx.pipeline import finetune, gating
-from longctx.pipeline.fitness import SearchWindows
-from longctx.pipeline.request import ladder
-from longctx.pipeline.stage import Stage
+from longctx.phases import gating
+from longctx.phases.workspace import Workspace
+from longctx.search.fitness import SearchWindows
 from longctx.search.run import evolve
+from longctx.stages import finetune
 
 SKIPS = {"window": "weighted", "skip_tokens": 128}
 
@@ -104,7 +108,7 @@ def test_the_sizes_of_a_search():
 def test_a_gates_lengths_haystack_and_chat(splits, tmp_path):
     splits.tokenizer = copy.deepcopy(splits.tokenizer)
     splits.tokenizer.chat_template = TEMPLATE
-    stage = Stage("pretrain", tmp_path, Recipe(), splits)
+    stage = Workspace(PRETRAIN, tmp_path, Recipe(), splits)
     for settings, words in (({}, "river"), ({"haystack": "text"}, "harbour"), ({"chat": True}, "<user>")):
         examiner, trials = gating.examination(stage, GateSettings(lengths=[300, 999], **settings), 500)
         text = splits.tokenizer.decode(examiner.prompt(trials[-1])[0])
@@ -114,7 +118,7 @@ def test_a_gates_lengths_haystack_and_chat(splits, tmp_path):
 
 def test_the_stages_of_a_ladder():
     recipe = longctx.load_recipe("adopt", ["extend.targets=[4x,1k]", "recover.enabled=false", "finetune.data=chats"])
-    assert ladder(recipe, 512) == ["pretrain", "extend-1000", "extend-2048", "finetune"]
+    assert [stage.name for stage in stages_of(recipe, 512)] == ["pretrain", "extend-1000", "extend-2048", "finetune"]
 
 
 def test_chat_data_is_read_from_its_column_and_only_answers_are_scored(splits, tmp_path):
@@ -123,6 +127,6 @@ def test_chat_data_is_read_from_its_column_and_only_answers_are_scored(splits, t
     (tmp_path / "template").write_text(TEMPLATE)
     chat = {"data": f"{tmp_path}/chat.jsonl", "column": "turns", "chat_template": f"{tmp_path}/template"}
     recipe = Recipe(finetune=chat | {"train": {"needle_share": 0.5, "batch_rows": 2}})
-    long, short = finetune._mixture(Stage("finetune", tmp_path, recipe, splits), 128, 200)[0]
+    long, short = finetune._mixture(Workspace(Stage("finetune"), tmp_path, recipe, splits), 128, 200)[0]
     assert torch.equal(long.weights > 0, long.answer)
     assert set(splits.tokenizer.decode(short.ids[short.weights > 0]).split("<|endoftext|>")[1:-1]) == {"sea"}

@@ -7,11 +7,12 @@ from support import gradients, ours, stock, tokens
 from torch.testing import assert_close
 
 from longctx import LongctxError
-from longctx.config.schema import RuntimeSettings, TrainSettings
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.config.sections.train import TrainSettings
 from longctx.metrics import Metrics, read_rows
 from longctx.runtime import devices
 from longctx.store.snapshots import damage, snapshots_in
-from longctx.train.loop import train
+from longctx.train.next_token import train
 from longctx.train.parameters import choose_trainable, merged, new_optimizer
 from longctx.train.schedule import learning_rate
 from longctx.train.step import accumulate, own_share, padded
@@ -29,7 +30,7 @@ def trained(steps=STEPS, runtime=None, folder=None, validate=None, metrics=None,
     return model
 
 
-def test_t5_uneven_micro_batches_give_the_gradient_of_one_batch():
+def test_uneven_micro_batches_give_the_gradient_of_one_batch():
     base, rows = stock(), [tokens(4), tokens(30, seed=1)]
     model = ours(base).train()
     accumulate(devices.new_accelerator(RuntimeSettings()), model, rows, 32)
@@ -37,14 +38,14 @@ def test_t5_uneven_micro_batches_give_the_gradient_of_one_batch():
     assert_close(gradients(model), gradients(base), atol=1e-5, rtol=1e-4)
 
 
-def test_t5_replicas_share_every_row_and_make_equally_many_passes():
+def test_replicas_share_every_row_and_make_equally_many_passes():
     rows = [tokens(length, seed=length) for length in (16, 16, 12, 16, 9)]
     shares = [own_share(rows, rank, 2, 64) for rank in range(2)]
     assert len(shares[0]) == len(shares[1]) == 3
     assert sum(batch.weights.sum() for share in shares for batch in share) == sum(row.weights.sum() for row in rows)
 
 
-def test_t10_padding_for_context_parallelism_changes_no_score():
+def test_padding_for_context_parallelism_changes_no_score():
     model, batch = ours(stock()), tokens(13)
     assert padded(batch, 8).length == 16
     assert_close(model(padded(batch, 8)).loss, model(batch).loss)
@@ -100,7 +101,7 @@ def test_compile_sends_every_layer_through_the_compiler(monkeypatch):
     assert len(compiled) == 2
 
 
-def test_t7_bf16_keeps_fp32_master_weights():
+def test_bf16_keeps_fp32_master_weights():
     model = trained(STEPS[:1], {"precision": "bf16"}, lr=2e-5)
     assert {p.dtype for p in model.parameters()} == {torch.float32}
     assert (model.model.model.norm.weight - 1).abs().min() > 1e-5  # bf16 cannot hold 1 + 2e-5
@@ -150,7 +151,7 @@ def test_lora_merges_into_a_plain_model_with_the_same_logits():
     assert torch.linalg.matrix_rank(change, atol=1e-4) == 2
 
 
-def test_r1_a_failed_save_leaves_the_previous_snapshot_and_the_next_one_succeeds(tmp_path, monkeypatch):
+def test_a_failed_save_leaves_the_previous_snapshot_and_the_next_one_succeeds(tmp_path, monkeypatch):
     real, runtime = torch.save, {"save_every_steps": 2}
 
     def full_disk(content, path, *args, **kwargs):
@@ -168,7 +169,7 @@ def test_r1_a_failed_save_leaves_the_previous_snapshot_and_the_next_one_succeeds
 @pytest.mark.parametrize(
     "name", ["random_states_0.pkl", "optimizer.bin", "pytorch_model.bin", "custom_checkpoint_0.pkl", "manifest.json"]
 )
-def test_r2_a_damaged_snapshot_is_named_and_the_one_before_it_used(tmp_path, name, capsys):
+def test_a_damaged_snapshot_is_named_and_the_one_before_it_used(tmp_path, name, capsys):
     expected = weights(trained(STEPS, {"save_every_steps": 2}, tmp_path))
     damaged = tmp_path / "train-00000006" / name
     damaged.write_bytes(damaged.read_bytes()[:50])

@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from typing import Any
 import typer
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 
+from longctx import files
 from longctx.errors import LongctxError
-from longctx.pipeline.folder import DEFAULT_RUN_DIR, StageStatus
 from longctx.runtime.console import is_first_process, say
+from longctx.store.folder import DEFAULT_RUN_DIR, RunFolder, StageStatus
 
 
 def out(content: object) -> None:
@@ -45,7 +47,8 @@ def working() -> Iterator[None]:
         say(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}. Saved work is intact.")
         raise typer.Exit(2) from None
     except KeyboardInterrupt as error:
-        say("Stopped. A run or a search continues when you type the same command again.")
+        with suppress(KeyboardInterrupt):  # stderr may be gone
+            say("Stopped. A run or a search continues when you type the same command again.")
         raise typer.Exit(getattr(error, "exit_code", 130)) from None
 
 
@@ -62,6 +65,10 @@ def _interval(bounds: Sequence[float] | None, form: str = ".4g") -> str:
     return f"{bounds[0]:{form}} to {bounds[1]:{form}}" if bounds else "-"
 
 
+def _figures(title: str, figures: Sequence[dict[str, str]]) -> None:
+    table([title, "", "95% interval"], [(each["label"], each["text"], each["interval"]) for each in figures])
+
+
 def _next_command(stages: Sequence[StageStatus], run_dir: Path) -> str:
     folder = shlex.quote(str(run_dir))
     flag = "" if run_dir == Path(DEFAULT_RUN_DIR) else f" --run-dir {folder}"
@@ -70,8 +77,12 @@ def _next_command(stages: Sequence[StageStatus], run_dir: Path) -> str:
         return f"longctx export --ckpt {folder} --format hf --out {shlex.quote(f'{run_dir}-hf')}"
     if waiting.state in ("running", "failed"):
         return f"longctx {'status' if waiting.state == 'running' else 'report'}{flag}"
-    if waiting.state == "interrupted" and waiting.name.startswith("extend-"):
-        return f"longctx run-stage extend --target {waiting.name.removeprefix('extend-')}{flag}"
+    if (
+        waiting.state == "interrupted"
+        and waiting.stage.target
+        and waiting.name not in RunFolder(run_dir).remembered()["stages"]
+    ):
+        return f"longctx run-stage extend --target {waiting.stage.target}{flag}"
     return f"longctx run{flag}"
 
 
@@ -80,12 +91,13 @@ def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> No
         rows = [
             {"name": s.name, "state": s.state, "checkpoint": s.checkpoint and str(s.checkpoint.resolve())}
             | {"results": s.verdict.results if s.verdict else [], "accepted": bool(s.verdict and s.verdict.accepted)}
+            | {"measurements": s.verdict.measurements if s.verdict else []}
             for s in found
         ]
         return as_json({"stages": rows})
     lines, notes = [], []
     for stage in found:
-        if (verdict := stage.verdict) is None:
+        if (verdict := stage.verdict) is None or not stage.finished:
             lines.append((stage.name, str(stage.state), "", "", ""))
             continue
         interval = _interval(verdict.results[-1]["interval"], ".2f")
@@ -106,6 +118,10 @@ def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> No
                 f"{measured['before_short']:.4g} and {measured['after_short']:.4g}."
             )
     table(["Stage", "State", "Gate", "95% at the longest", "Time"], lines)
+    for stage in found:
+        if stage.finished and stage.verdict and stage.verdict.measurements:
+            _figures(stage.name, stage.verdict.figures())
+    notes.append(f"The run takes {decimal(files.size(run_dir))} of disk.")
     out("\n".join([*dict.fromkeys(notes), f"Next: {_next_command(found, run_dir)}"]))
 
 
@@ -153,3 +169,16 @@ def perplexity(result: dict[str, Any]) -> None:
     table(["Length", "Windows", "Tokens scored", "Perplexity", "95% interval"], rows)
     if sampled := next((r["sampled_positions"] for r in result["results"] if r["sampled_positions"]), None):
         out(f"Longer windows were scored at {sampled:,} evenly spread positions, under full attention.")
+
+
+def measurement(result: dict[str, Any]) -> None:
+    _figures(result["suite"], result["figures"])
+    verdict = (
+        ["Passed." if result["passed"] else f"Failed: {'; '.join(result['failures'])}."] if "passed" in result else []
+    )
+    out("\n".join([*result["notes"], *verdict]))
+
+
+def comparison(result: dict[str, Any]) -> None:
+    table(result["table"][0], result["table"][1:])
+    out("\n".join(["Brackets hold 95% intervals.", *result["conclusion"]]))

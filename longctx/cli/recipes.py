@@ -8,13 +8,13 @@ from typer import Argument, Option
 
 from longctx import files
 from longctx.cli import display
+from longctx.cli.options import Json
 from longctx.config import recipes, tables
 from longctx.errors import LongctxError
 
 app = typer.Typer(help="List, show, copy and check recipes.", no_args_is_help=True, rich_markup_mode=None)
 
 Name = Annotated[str, Argument(help="A recipe's name or file.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 
 @app.command("list")
@@ -40,7 +40,7 @@ def copy(
 ) -> None:
     """Copy a recipe to a file that you can edit."""
     with display.working():
-        source, to = recipes.recipe_path(name), to or Path()
+        source, to = recipes.recipe_path(name), files.user_path(to or Path())
         to = to / source.name if to.is_dir() else to
         if to.exists():
             raise LongctxError(f"{to} already exists. Name another file.")

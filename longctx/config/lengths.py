@@ -31,11 +31,11 @@ def parse_length(value: object) -> int:
     return length
 
 
-def _parse_target(value: object) -> int | str:
+def parse_target(value: object) -> int | str:
     return str(value) if re.fullmatch(r"[1-9]\d{0,4}x", str(value)) else parse_length(value)
 
 
 Count = Annotated[int, BeforeValidator(parse_count)]
 Length = Annotated[int, BeforeValidator(parse_length)]
-Target = Annotated[int | str, BeforeValidator(_parse_target)]
+Target = Annotated[int | str, BeforeValidator(parse_target)]
 """A length, or a multiple of the base's window such as `4x`."""

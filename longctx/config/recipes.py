@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from longctx.config import tables
-from longctx.config.lengths import parse_count, parse_length
-from longctx.config.schema import Extension, Recipe
+from longctx.config.lengths import parse_count, parse_length, parse_target
+from longctx.config.schema import Recipe
+from longctx.config.sections.base import StageSettings
+from longctx.config.sections.extend import Extension
 from longctx.config.suites import load_suite
 from longctx.config.tables import Table
 from longctx.errors import LongctxError
@@ -41,6 +43,14 @@ def count(value: object, where: str, parse: Callable[[object], int] = parse_coun
 
 def length(value: object, where: str) -> int:
     return count(value, where, parse_length)
+
+
+def target(value: object, where: str) -> int | str:
+    """A length, or a multiple of the base's window such as `4x`."""
+    try:
+        return parse_target(value)
+    except ValueError as error:
+        raise LongctxError(f"{where}: {error}.") from error
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
@@ -91,6 +101,22 @@ def check_recipe(table: Table) -> Recipe:
     return recipe
 
 
+def refuse_unread(recipe: Recipe, given: Table) -> None:
+    """A key that its stage never reads must not seem to take effect. Its default is let through."""
+    defaults = tables.flatten(Recipe().model_dump(mode="json"))
+    for key, value in tables.flatten(given).items():
+        kind, _, rest = key.partition(".")
+        settings = getattr(recipe, kind, None)
+        if kind == "extend" and rest.startswith("at.") and rest.count(".") > 1:
+            _, at, rest = rest.split(".", 2)
+            settings = extension_at(recipe, int(at))
+        if isinstance(settings, StageSettings) and settings.ignores(rest) and value != defaults.get(f"{kind}.{rest}"):
+            raise LongctxError(f"{key} has no effect: under these settings the {kind} stage never reads it.")
+
+
 def load_recipe(name: str, overrides: Overrides = ()) -> Recipe:
     """Read a bundled recipe or a TOML file, and validate it."""
-    return check_recipe(apply_overrides(read_recipe(name), overrides))
+    table = apply_overrides(read_recipe(name), overrides)
+    recipe = check_recipe(table)
+    refuse_unread(recipe, table)
+    return recipe

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from longctx.config import tables
 from longctx.config.lengths import MAX_TRIALS, Length
-from longctx.config.schema import Settings, Share
+from longctx.config.sections.base import Settings, Share
 
 Few = Annotated[int, Field(ge=1, le=32)]
 Trials = Annotated[int, Field(ge=1, le=MAX_TRIALS)]

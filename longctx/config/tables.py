@@ -24,9 +24,9 @@ def locate(name: str, folder: str, noun: str) -> Path:
     """A bundled TOML file by name, or the user's own by path."""
     if name in bundled_names(folder):
         return files.bundled(folder) / f"{name}.toml"
-    if not Path(name).is_file():
+    if not files.user_path(name).is_file():
         raise LongctxError(f"No {noun} {name!r}. Give a TOML file or one of: {', '.join(bundled_names(folder))}.")
-    return Path(name)
+    return files.user_path(name)
 
 
 def read_table(path: Path) -> Table:
@@ -53,10 +53,10 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
     return flat
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     before, after = flatten(old), flatten(new)
     keys = sorted(key for key in before | after if before.get(key) != after.get(key))
-    return [f"{key} (was {before.get(key)!r}, now {after.get(key)!r})" for key in keys]
+    return {key: f"{key} (was {before.get(key)!r}, now {after.get(key)!r})" for key in keys}
 
 
 def dotted_keys(schema: type[BaseModel], prefix: str = "") -> list[str]:

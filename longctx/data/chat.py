@@ -22,6 +22,12 @@ def render(tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str, 
         raise LongctxError(f"{where}: the chat template refused it: {error}") from error
 
 
+def frame(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
+    """What the template puts before a user's only message, and between it and the reply."""
+    before, after = render(tokenizer, [{"role": "user", "content": SLOT}], "A chat prompt", prompt=True).split(SLOT)
+    return before, after
+
+
 def encode_conversation(
     tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,7 @@ from filelock import FileLock
 from transformers import PreTrainedTokenizerBase
 
 from longctx import files
-from longctx.config.schema import DataSettings
+from longctx.config.sections.data import DataSettings
 from longctx.data import tokenizer as tokens
 from longctx.data.chat import encode_conversation
 from longctx.data.readers import Document

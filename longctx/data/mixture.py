@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from longctx.batch import Batch
-from longctx.config.schema import USUAL_STEPS, TrainSettings
+from longctx.config.sections.train import USUAL_STEPS, TrainSettings
 from longctx.data.corpus import Corpus
 from longctx.data.needles import Prompter
 from longctx.data.windows import FULL, cut_window, repeat_row

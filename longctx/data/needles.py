@@ -41,8 +41,7 @@ class Prompter:
         self.tokenizer, self.suite = tokenizer, suite
         self.filler = encode(tokenizer, suite.filler)
         if chat:
-            frame = chats.render(tokenizer, [{"role": "user", "content": chats.SLOT}], "A chat prompt", prompt=True)
-            before, self._before_answer = frame.split(chats.SLOT)
+            before, self._before_answer = chats.frame(tokenizer)
             self._head = encode(tokenizer, before + suite.instruction)
         else:
             self._before_answer = " "

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 import pyarrow
 
-from longctx.config.schema import DataSettings
+from longctx.config.sections.data import DataSettings
 from longctx.errors import LongctxError, first_line
 
 MAX_DOCUMENT_CHARACTERS = 2**31

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longctx.config.schema import DataSettings
+from longctx.config.sections.data import DataSettings
 from longctx.data import readers
 from longctx.data.readers import Document
 from longctx.errors import LongctxError, first_line
@@ -83,6 +83,11 @@ def _hub_error(name: str, error: Exception) -> LongctxError:
     if "script" in str(error).lower():
         advice = " Use --data pg19 for its parquet copy." if name.endswith("pg19") else " Use a parquet copy of it."
         return LongctxError(f"{name} is a script data set, which the datasets library no longer runs.{advice}")
+    if name == PG19:
+        return LongctxError(
+            f"The text is PG19 from the hub ({PG19}), which is the default, and the hub did not serve it: "
+            f"{first_line(error)} To use your own long texts, name a file or folder with --data."
+        )
     return LongctxError(f"{name} is not a file or folder here, and the hub did not serve it: {first_line(error)}")
 
 

@@ -1,10 +1,12 @@
 """Training, validation and test text from any source, each prepared when it is first needed."""
 
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from longctx.config.schema import DataSettings
+from longctx.config.sections.data import DataSettings
 from longctx.data.corpus import Corpus, prepare
 from longctx.data.sources import open_source
 from longctx.errors import LongctxError
@@ -59,3 +61,10 @@ class Splits:
         """The test split if there is one, else everything."""
         roles = ["test"] if "test" in self.source else list(self.source)
         return [self._given(role, self.settings.eval_tokens) for role in roles]
+
+    def for_evaluation_of(self, trained_with: dict[str, Any] | None) -> list[Corpus]:
+        """Longest first. Of the very source that a model was made with, only the part that was held out for tests."""
+        source = Path(self.settings.source).expanduser().resolve()
+        if trained_with and Path(trained_with["source"]).resolve() == source:
+            return [Splits(self.settings.model_copy(update=trained_with), self.tokenizer).test]
+        return sorted(self.for_evaluation(), key=len, reverse=True)

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from longctx import files
+from longctx.data.chat import SLOT, render
 from longctx.data.readers import Document, check_size
 from longctx.errors import LongctxError
 
@@ -89,3 +90,19 @@ def train_tokenizer(documents: Iterable[Document], vocab_size: int) -> PreTraine
     )
     bpe.train_from_iterator(list(sample()), trainer)
     return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=_EOS)
+
+
+def turn_enders(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """EOS, and the special token with which the chat template closes an assistant's turn."""
+    enders = {tokenizer.eos_token_id} - {None}
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": SLOT}]
+        closing = render(tokenizer, turns, "A chat turn").rpartition(SLOT)[2]
+        enders |= set(
+            [token for token in encode(tokenizer, closing).tolist() if token in tokenizer.added_tokens_decoder][:1]
+        )
+    return enders
+
+
+def same_vocabulary(first: PreTrainedTokenizerBase, second: PreTrainedTokenizerBase) -> bool:
+    return bool(first.get_vocab() == second.get_vocab())

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from longctx.batch import Batch
-from longctx.config.schema import WindowSettings
+from longctx.config.sections.windows import WindowSettings
 from longctx.data.corpus import Corpus
 from longctx.data.needles import Task
 from longctx.errors import LongctxError
 
-_SINK_TOKENS = 4
+SINK_TOKENS = 4
 """Models park spare attention on the first tokens, so those stand only for themselves."""
 FULL = WindowSettings()
 
@@ -88,7 +88,7 @@ def cut_window(
         documents = (corpus.documents(index) - corpus.documents(index[:1]))[nearest]
         weights[1:][np.diff(documents) > 0] = 0
     weights[0] = 0
-    stands_in = is_text & (np.arange(tokens) >= _SINK_TOKENS) & (shape.kind(span) == "weighted")
+    stands_in = is_text & (np.arange(tokens) >= SINK_TOKENS) & (shape.kind(span) == "weighted")
     columns = (
         ids,
         weights.astype(np.float32),

@@ -19,9 +19,20 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700)) if not math.isnan(loss) else math.exp(700)
 
 
-def perplexity_interval(losses: Sequence[float]) -> list[float] | None:
-    """Student's t over the windows' mean losses. One window gives none."""
-    if len(losses) < 2:
+def mean_interval(values: Sequence[float]) -> list[float] | None:
+    """Student's t. One value gives none."""
+    if len(values) < 2:
         return None
-    margin = stdtrit(len(losses) - 1, 0.975) * np.std(losses, ddof=1) / math.sqrt(len(losses))
-    return [perplexity(float(np.mean(losses) + sign * margin)) for sign in (-1, 1)]
+    margin = stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(len(values))
+    return [float(np.mean(values) + sign * margin) for sign in (-1, 1)]
+
+
+def perplexity_interval(losses: Sequence[float]) -> list[float] | None:
+    """Over the windows' mean losses."""
+    bounds = mean_interval(losses)
+    return bounds and [perplexity(bound) for bound in bounds]
+
+
+def block_means(values: np.ndarray, size: int = 128) -> list[float]:
+    """Neighbouring tokens are far from independent, so intervals are taken over blocks of them."""
+    return [float(block.mean()) for block in np.array_split(values, max(1, len(values) // size))]

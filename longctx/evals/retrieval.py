@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from longctx.config.suites import Suite
 from longctx.data.corpus import Corpus
@@ -48,19 +49,20 @@ def is_correct(suite: Suite, generated: str, expected: Sequence[str]) -> bool:
     return sorted(found[: len(expected)]) == sorted(expected)
 
 
+def sentence_start(tokenizer: PreTrainedTokenizerBase, haystack: np.ndarray, place: int) -> int:
+    """Back up to the end of a sentence, if one is near."""
+    for at in range(place, max(place - min(_SENTENCE_TOKENS, len(haystack) // 8), 0), -1):
+        if tokenizer.decode(haystack[at - 1 : at]).endswith("."):
+            return at
+    return place
+
+
 @dataclass(frozen=True)
 class Examiner:
     prompter: Prompter
     seed: int
     haystack: Corpus | None = None
     """Real text to hide the needles in, repeated if need be. Otherwise the suite's filler is used."""
-
-    def _sentence_start(self, haystack: np.ndarray, place: int) -> int:
-        """Back up to the end of a sentence, if one is near."""
-        for at in range(place, max(place - min(_SENTENCE_TOKENS, len(haystack) // 8), 0), -1):
-            if self.prompter.tokenizer.decode(haystack[at - 1 : at]).endswith("."):
-                return at
-        return place
 
     def prompt(self, trial: Trial) -> tuple[np.ndarray, Task]:
         """The prompt leaves just the room for the answer: together they are exactly `trial.length` tokens."""
@@ -78,7 +80,9 @@ class Examiner:
             haystack = self.haystack.ids((rng.integers(len(self.haystack)) + np.arange(count)) % len(self.haystack))
         depths = [*np.sort(rng.uniform(0, trial.depth, task.asked)), trial.depth]
         depths += [*np.sort(rng.uniform(trial.depth, 1, len(task.needles) - len(depths)))]
-        places = sorted(self._sentence_start(haystack, round(depth * count)) for depth in depths[: len(needles)])
+        places = sorted(
+            sentence_start(self.prompter.tokenizer, haystack, round(depth * count)) for depth in depths[: len(needles)]
+        )
         pieces = np.split(haystack, places)
         middle = [part for pair in zip(needles, pieces[1:], strict=True) for part in pair]
         return np.concatenate([task.head, pieces[0], *middle, task.tail]), task
@@ -112,7 +116,7 @@ class Examiner:
                 after_round()
 
 
-def _tally(length: int, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def tally_row(length: int, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
     correct = sum(row["correct"] for row in rows)
     interval = proportion_interval(correct, len(rows))
     return {
@@ -127,8 +131,8 @@ def _tally(length: int, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def tally(trials: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """A row for each length, and one for the control."""
     real, controls = [t for t in trials if not t["control"]], [t for t in trials if t["control"]]
-    rows = [_tally(n, [t for t in real if t["length"] == n]) for n in sorted({t["length"] for t in real})]
-    return rows, _tally(controls[0]["length"], controls)
+    rows = [tally_row(n, [t for t in real if t["length"] == n]) for n in sorted({t["length"] for t in real})]
+    return rows, tally_row(controls[0]["length"], controls)
 
 
 def failures(results: Sequence[dict[str, Any]], control: dict[str, Any], min_accuracy: float) -> list[str]:

@@ -7,8 +7,8 @@ import torch
 
 from longctx.errors import LongctxError
 from longctx.export.gguf_vocabulary import add_vocabulary
+from longctx.model.spec import geometry_of
 from longctx.rope.factors import RopeFactors
-from longctx.rope.geometry import geometry_of
 from longctx.store.checkpoint import Checkpoint
 
 

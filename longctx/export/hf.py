@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from longctx.errors import LongctxError
+from longctx.model.spec import FAMILIES
 from longctx.rope import geometry as rope
 from longctx.store.checkpoint import Checkpoint
 
@@ -66,9 +67,9 @@ def write_hf(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, two_sets:
             scaled, manifest.window, manifest.factors, manifest.short_factors if two_sets else None
         )
     config = json.loads(scaled.to_json_string())
-    if config.pop("auto_map", None) and config["model_type"] not in rope.FAMILIES:
+    if config.pop("auto_map", None) and config["model_type"] not in FAMILIES:
         raise LongctxError(f"{checkpoint.source} needs custom code, and an export carries none.")
-    config = _portable_rope(config) if config["model_type"] in rope.FAMILIES else config
+    config = _portable_rope(config) if config["model_type"] in FAMILIES else config
     if manifest.factors and config["model_type"] == "phi3":
         _fold_scale_into_phi3(model, config)
     model.to(dtype).save_pretrained(folder)

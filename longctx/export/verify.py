@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from longctx.batch import Batch
-from longctx.config.schema import RuntimeSettings
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices

@@ -6,7 +6,7 @@ it, so transformers builds no mask, and never takes a gap in the positions for a
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 
-from longctx.batch import Batch
+from longctx.batch import SHARED, Batch
 from longctx.model.cache import KeyValues
 
 IMPLEMENTATION = "longctx"
 _MASK_ELEMENTS = 2**25
 _QUERY_BLOCK = 512
+_SHARED_MASK_KEYS = 2048
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Call:
     window: int | None = None
     crowding: Crowding | None = None
     documents: Tensor | None = None
+    branches: bool = False
+    """Some tokens are `SHARED`, so the documents cannot each run on their own."""
+    masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+    """The masks of a short row, by sliding window and last query. All layers share them."""
     flash: Callable[..., Tensor] | None = None
     cache: KeyValues | None = None
     keys_only: bool = False
@@ -78,13 +83,16 @@ def attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     call = longctx or Call(window=sliding_window)
-    if torch.is_autocast_enabled(query.device.type):
+    if query.is_cuda and torch.is_autocast_enabled("cuda"):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
+    elif torch.is_autocast_enabled("cpu"):  # even where bf16 products are fast, a CPU's bf16 attention is slow
+        query, key, value = (x.float() for x in (query, key, value))
     if call.cache is not None:
         key, value = call.cache.extend(key, value) if call.queries is None else call.cache.contents()
     if call.keys_only:
         raise KeysStored
-    return attend(query, key, value, call, scale=scaling, dropout_p=dropout).transpose(1, 2), None
+    with torch.autocast("cpu", enabled=False):
+        return attend(query, key, value, call, scale=scaling, dropout_p=dropout).transpose(1, 2), None
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)
@@ -108,7 +116,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tenso
     whole = queries == keys and call.queries is None
     if call.crowding is not None and whole and q.is_cuda and not options["dropout_p"]:
         return flex(q, k, v, call, options["scale"])
-    if call.crowding is not None or call.queries is not None:
+    if call.crowding is not None or call.queries is not None or call.branches:
         return _blocked(q, k, v, call, **options)
     if call.documents is not None:
         return _by_document(q, k, v, call, **options)
@@ -143,7 +151,9 @@ def _visible(call: Call, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
     if call.window is not None:
         visible = visible & (key > query - call.window)
     if call.documents is not None:
-        visible = visible & (call.documents[row, query] == call.documents[row, key])
+        visible = visible & (
+            (call.documents[row, query] == call.documents[row, key]) | (call.documents[row, key] == SHARED)
+        )
     return visible
 
 
@@ -153,13 +163,22 @@ def _blocked(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Ten
     index = torch.arange(keys - q.shape[2], keys, device=q.device) if call.queries is None else call.queries
     row = torch.arange(len(q), device=q.device)[:, None, None, None]
     size = max(1, min(_QUERY_BLOCK, _MASK_ELEMENTS // keys))
+    is_short = call.queries is None and call.cache is None and keys <= _SHARED_MASK_KEYS
+    masks = call.masks if is_short else {}
+    if (
+        is_short and keys > _QUERY_BLOCK // 2 and not q.is_cuda
+    ):  # a masked kernel skips nothing, so small blocks save the most
+        size = min(size, _QUERY_BLOCK // 2)
     outputs = []
     for block, query in zip(q.split(size, 2), index.split(size), strict=True):
         low, high = max(0, int(query[0]) + 1 - (call.window or keys)), int(query[-1]) + 1
         query, key = query[None, None, :, None], torch.arange(low, high, device=q.device)[None, None, None]
-        mask = _visible(call, row, query, key)
-        if call.crowding is not None:
-            mask = torch.where(mask, call.crowding.bias(row, query, key), -torch.inf).to(q.dtype)
+        if (mask := masks.get((call.window, high))) is None:
+            mask = _visible(call, row, query, key)
+            if call.crowding is not None:
+                mask = torch.where(mask, call.crowding.bias(row, query, key), -torch.inf).to(q.dtype)
+            if masks is call.masks:
+                masks[call.window, high] = mask
         outputs.append(_sdpa(block, k[:, :, low:high], v[:, :, low:high], attn_mask=mask, **options))
     return torch.cat(outputs, 2)
 

@@ -1,13 +1,14 @@
 """What a search, a training run and a gate need on one device."""
 
-import os
 from dataclasses import dataclass
 from typing import Self
 
 from torch import nn
 from transformers import PreTrainedConfig
 
-from longctx.config.schema import USUAL_STEPS, RuntimeSettings, SearchSettings, TrainSettings
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.config.sections.search import SearchSettings
+from longctx.config.sections.train import USUAL_STEPS, TrainSettings
 from longctx.model import build, footprint
 from longctx.model.footprint import Shape
 from longctx.runtime import devices, processes
@@ -33,9 +34,8 @@ class Hardware:
 
     @classmethod
     def here(cls, runtime: RuntimeSettings) -> Self:
-        sharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         itemsize = devices.DTYPES[devices.precision(runtime)].itemsize
-        shards = processes.count() if sharded else 1
+        shards = processes.count() if devices.shards_weights() else 1
         return cls(devices.total_memory(), devices.on_gpu(), itemsize, shards, devices.context_parallel_size())
 
     @classmethod

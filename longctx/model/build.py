@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx import files
-from longctx.config.schema import ModelSettings
+from longctx.config.sections.model import ModelSettings
 from longctx.errors import LongctxError, first_line
 from longctx.runtime import devices
 
@@ -77,6 +77,9 @@ def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str) 
         raise LongctxError(
             f"{source} is damaged: it has no weights for {', '.join(sorted(found['missing_keys'])[:3])}."
         )
+    for name, parameter in model.named_parameters():
+        if not all(bound.isfinite() for bound in parameter.detach().aminmax()):
+            raise LongctxError(f"{source} is damaged: {name} holds NaN or infinite weights.")
     return model
 
 

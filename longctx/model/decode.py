@@ -1,8 +1,10 @@
 """Greedy decoding."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from longctx.batch import Batch
@@ -23,12 +25,12 @@ class Decoder:
         self._prompt = torch.empty(0)
         self._caches: list[KeyValues] = []
 
-    def _feed(self, stack: Stack, ids: Tensor, position: int, replay: bool = False) -> Tensor:
-        """Run tokens that start at `position`, and return the last one's hidden state."""
+    def _feed(self, stack: Stack, ids: Tensor, position: int, replay: bool = False, keep: int = 1) -> Tensor:
+        """Run tokens that start at `position`, and return the hidden states of the last `keep`."""
         batch = Batch.of(ids).to(self.model.device)
         batch.positions.add_(position)
         call = replace(self.model.call_for(batch), queries=batch.positions[0] if replay else None)
-        last = None if replay else torch.tensor([len(ids) - 1], device=self.model.device)
+        last = None if replay else torch.arange(len(ids) - keep, len(ids), device=self.model.device)
         return stack.run(stack.embed(batch.ids), batch, call, range(stack.depth), wanted=last, caches=self._caches)
 
     def _rewind(self, stack: Stack, prompt: Tensor, total: int) -> int:
@@ -47,22 +49,47 @@ class Decoder:
         return shared
 
     @torch.no_grad()
-    def __call__(self, prompt: Tensor, count: int, stop: int | None = None) -> list[int]:
-        """Up to `count` tokens after a one-dimensional prompt, ending before any `stop`."""
-        model, stack, total = self.model, self.model.stack, len(prompt) + count
+    def read(self, document: Tensor, tail: int, total: int) -> Tensor:
+        """The losses of the last `tail` tokens. A prompt that goes on from here with this `total` reuses the work."""
+        model, stack = self.model, self.model.stack
+        if stack is None:
+            batch = Batch.of(document)
+            batch.weights[:, :-tail] = 0
+            return model(batch).nll[0, -tail:].cpu()
+        self._prompt, self._caches = document, [KeyValues(total, window) for window in stack.windows]
+        with model.running(total):
+            features = stack.normalize(self._feed(stack, document, 0, keep=tail + 1))[0, :-1]
+            return F.cross_entropy(model.head(features), document[-tail:].to(model.device), reduction="none").cpu()
+
+    @torch.no_grad()
+    def __call__(
+        self, prompt: Tensor, count: int, stop: int | Collection[int] | None = None, total: int | None = None
+    ) -> list[int]:
+        """Up to `count` tokens after a one-dimensional prompt, ending before any `stop`.
+
+        Only prompts with the same `total` of room share their keys and values.
+        """
+        model, stack = self.model, self.model.stack
+        total = total or len(prompt) + count
+        stops = [] if stop is None else [stop] if isinstance(stop, int) else sorted(stop)
         with model.running(total):
             if stack is None:
                 ids = prompt[None].to(model.device)
-                options = {"max_new_tokens": count, "do_sample": False, "repetition_penalty": 1.0, "eos_token_id": stop}
+                options = {
+                    "max_new_tokens": count,
+                    "do_sample": False,
+                    "repetition_penalty": 1.0,
+                    "eos_token_id": stops or None,
+                }
                 generated = model.model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-                return [token for token in generated[0, len(prompt) :].tolist() if token != stop]
+                return [token for token in generated[0, len(prompt) :].tolist() if token not in stops]
             position, tokens = self._rewind(stack, prompt, total), list[int]()
             ids = prompt[position:]
             while len(tokens) < count:
                 hidden = self._feed(stack, ids, position)
                 position += len(ids)
-                ids = model.model.get_output_embeddings()(stack.normalize(hidden)).argmax(-1)[0].cpu()
-                if int(ids) == stop:
+                ids = model.head(stack.normalize(hidden)).argmax(-1)[0].cpu()
+                if int(ids) in stops:
                     break
                 tokens.append(int(ids))
         return tokens

@@ -5,9 +5,9 @@ from typing import Self
 
 from transformers import PreTrainedConfig
 
-from longctx.config.schema import RuntimeSettings
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.model.loss import chunk_rows
-from longctx.rope.geometry import sliding_windows
+from longctx.model.spec import ModelSpec
 
 _RECOMPUTE_ABOVE = 0.1
 
@@ -30,8 +30,8 @@ class Shape:
         head = getattr(config, "head_dim", None) or width // heads
         key_heads = getattr(config, "num_key_value_heads", None) or heads
         mlp = getattr(config, "intermediate_size", None) or 4 * width
-        gated = config.model_type not in ("gpt_neox", "gpt2")
-        return cls(width, heads * head, key_heads * head, mlp, gated, config.vocab_size, tuple(sliding_windows(config)))
+        spec = ModelSpec.of(config)
+        return cls(width, heads * head, key_heads * head, mlp, spec.gated_mlp, config.vocab_size, spec.windows)
 
     def saved_by_attention(self) -> int:
         """Numbers a token that a layer keeps for the backward pass, outside its MLP."""

@@ -10,15 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longctx.batch import Batch
-from longctx.config.schema import RuntimeSettings
+from longctx.batch import SHARED, Batch
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
 from longctx.model import footprint, recurrent
 from longctx.model.attention import IMPLEMENTATION, Call, Crowding
-from longctx.model.loss import Objective, Targets, capped, head_forward, score_logits
+from longctx.model.loss import Smoothing, Targets, capped, head_forward, score_logits
+from longctx.model.spec import ModelSpec, geometry_of
 from longctx.model.stack import Stack
 from longctx.rope.factors import RopeFactors
-from longctx.rope.geometry import geometry_of, rescaled_parameters, why_not_extensible
+from longctx.rope.geometry import rescaled_parameters
 from longctx.rope.rotary import Rotary
 from longctx.runtime import devices
 
@@ -45,7 +46,7 @@ class LanguageModel(nn.Module):
         self.model: Any = model
         self.config = model.config
         self.settings = settings or RuntimeSettings()
-        self.objective = Objective()
+        self.smoothing = Smoothing()
         self.carry_window: int | None = None
         """Run rows in pieces of this length, carrying a recurrent state from each to the next."""
         self._no_split_modules = model._no_split_modules  # the units that FSDP shards
@@ -55,7 +56,8 @@ class LanguageModel(nn.Module):
         self._softcap = getattr(self.config, "final_logit_softcapping", None)
         self._stock_recomputes = False
         self.eval()
-        self.extensible = why_not_extensible(self.config) is None
+        self.spec = ModelSpec.of(self.config)
+        self.extensible = self.spec.extensible
         self.stack: Stack | None = None
         if self.extensible:
             if not isinstance(self.rotary, Rotary):
@@ -64,7 +66,7 @@ class LanguageModel(nn.Module):
                     geometry_of(self.config), None if local is None else local.double()
                 )
             self.config._attn_implementation = IMPLEMENTATION
-            if not recurrent.is_recurrent(self.config):
+            if self.spec.layerwise:
                 self.stack = Stack(model, self.rotary, self.settings)
         if self.settings.mlp_tile and self.stack is None:
             raise LongctxError(f"runtime.mlp_tile is not available for {self.config.model_type} models.")
@@ -84,6 +86,13 @@ class LanguageModel(nn.Module):
     def install(self, factors: RopeFactors, short: RopeFactors | None = None) -> None:
         self.rotary.install(factors, short)
 
+    def share_weights(self, other: "LanguageModel") -> None:
+        """Hold only once the frozen weights that are the same in both models."""
+        theirs = dict(other.named_parameters())
+        for name, parameter in self.named_parameters():
+            if name in theirs and torch.equal(parameter, theirs[name]):
+                parameter.data = theirs[name].data
+
     @torch.no_grad()
     def _head_is_plain(self) -> bool:
         """Some families scale or transform the logits, and only their own forward pass knows how."""
@@ -100,7 +109,7 @@ class LanguageModel(nn.Module):
     def running(self, span: int) -> Iterator[None]:
         """Set the precision, and the factor set for a sequence of `span` positions."""
         limit = getattr(self.config, "max_position_embeddings", None)
-        unbounded = rescaled_parameters(self.config) or recurrent.is_recurrent(self.config)
+        unbounded = rescaled_parameters(self.config) or self.spec.recurrent
         if limit and span > limit and not unbounded:
             raise LongctxError(
                 f"This {self.config.model_type} model has {limit:,} positions, so it cannot read {span:,}."
@@ -112,7 +121,10 @@ class LanguageModel(nn.Module):
 
     def call_for(self, batch: Batch) -> Call:
         call = Call(
-            crowding=Crowding.of(batch), documents=batch.documents if batch.documents.any() else None, flash=self._flash
+            crowding=Crowding.of(batch),
+            documents=batch.documents if batch.documents.any() else None,
+            branches=bool((batch.documents == SHARED).any()),
+            flash=self._flash,
         )
         if (call.crowding and not self.extensible) or (call.documents is not None and self.stack is None):
             raise LongctxError(f"Weighted skips and document isolation do not work in {self.config.model_type} models.")
@@ -173,18 +185,27 @@ class LanguageModel(nn.Module):
         with self.running(span):
             features = self._features(batch, wanted, below)[scored if wanted is None else scored[:, wanted]]
             if self._plain_head:
-                targets = Targets(labels[scored], weights[scored], self.objective, self._softcap)
+                targets = Targets(labels[scored], weights[scored], self.smoothing, self._softcap)
                 loss, nll, correct = self.model.get_output_embeddings()(features, targets)
             else:
-                loss, nll, correct = score_logits(features, Targets(labels[scored], weights[scored], self.objective))
+                loss, nll, correct = score_logits(features, Targets(labels[scored], weights[scored], self.smoothing))
         nll, correct = (x.new_zeros(scored.shape).masked_scatter(scored, x).roll(1, 1) for x in (nll, correct))
         return Scores(loss, nll, correct)
 
-    def logits(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
-        """[rows, columns, vocabulary]. On a long batch, ask for few columns."""
+    def hidden_states(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
+        """What `head` turns into logits."""
         batch = batch.to(self.device)
         with self.running(int(batch.positions.max()) + 1):
-            features = self._features(batch, wanted)
-            if not self._plain_head:
-                return features.float()
-            return capped(self.model.get_output_embeddings()(features).float(), self._softcap)
+            return self._features(batch, wanted)
+
+    def head(self, features: Tensor) -> Tensor:
+        if not self._plain_head:
+            return features.float()
+        layer = self.model.get_output_embeddings()
+        return capped(layer(features.to(layer.weight.dtype)).float(), self._softcap)
+
+    def logits(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
+        """[rows, columns, vocabulary]. On a long batch, ask for few columns."""
+        features = self.hidden_states(batch, wanted)
+        with self.running(int(batch.positions.max()) + 1):
+            return self.head(features)

@@ -12,7 +12,7 @@ _FEWEST_ROWS = 256
 
 
 @dataclass(frozen=True)
-class Objective:
+class Smoothing:
     label_smoothing: float = 0.0
     entropy_weight: float = 0.0
 
@@ -21,7 +21,7 @@ class Objective:
 class Targets:
     ids: Tensor
     weights: Tensor
-    objective: Objective
+    smoothing: Smoothing
     softcap: float | None = None
 
 
@@ -35,13 +35,13 @@ def capped(logits: Tensor, softcap: float | None) -> Tensor:
 
 def score_logits(logits: Tensor, targets: Targets, rows: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
     """The weighted sum of the objective, each token's plain negative log-likelihood, and whether it ranked first."""
-    ids, objective = targets.ids[rows], targets.objective
+    ids, smoothing = targets.ids[rows], targets.smoothing
     log_p = capped(logits.float(), targets.softcap).log_softmax(-1)
     loss = nll = F.nll_loss(log_p, ids, reduction="none")
-    if objective.label_smoothing:
-        loss = (1 - objective.label_smoothing) * nll - objective.label_smoothing * log_p.mean(-1)
-    if objective.entropy_weight:
-        loss = loss + objective.entropy_weight * (log_p.exp() * log_p).sum(-1)
+    if smoothing.label_smoothing:
+        loss = (1 - smoothing.label_smoothing) * nll - smoothing.label_smoothing * log_p.mean(-1)
+    if smoothing.entropy_weight:
+        loss = loss + smoothing.entropy_weight * (log_p.exp() * log_p).sum(-1)
     return (loss * targets.weights[rows]).sum(), nll.detach(), -nll.detach() >= log_p.detach().amax(-1)
 
 

@@ -5,14 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
-
-_RECURRENT_TYPES = {"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm", "gla", "gated_deltanet", "delta_net"}
-
-
-def is_recurrent(config: PreTrainedConfig) -> bool:
-    kinds = set(getattr(config, "layer_types", None) or ())
-    return config.model_type in _RECURRENT_TYPES or bool(kinds & {"linear_attention", "mamba"})
 
 
 def _detached(value: Any) -> Any:

@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from longctx.batch import Batch
-from longctx.config.schema import RuntimeSettings
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.model.attention import Call, KeysStored
 from longctx.model.cache import KeyValues
-from longctx.rope.geometry import GLOBAL, sliding_windows
+from longctx.model.spec import ModelSpec
+from longctx.rope.geometry import GLOBAL
 from longctx.rope.rotary import Rotary
 
 
@@ -29,7 +30,7 @@ class Stack:
     def __init__(self, model: PreTrainedModel, rotary: Rotary, settings: RuntimeSettings) -> None:
         self.base: Any = model.base_model
         self.rotary, self.settings = rotary, settings
-        self.windows = sliding_windows(model.config)
+        self.windows = ModelSpec.of(model.config).windows
         # Gemma 3's sliding layers have a RoPE of their own, which factors leave alone.
         self.local = [window is not None and rotary.local_frequencies is not None for window in self.windows]
         self.first_rescaled = self.local.index(False) if False in self.local else 0
@@ -60,11 +61,9 @@ class Stack:
         recompute: bool = False,
     ) -> Tensor:
         """Pass `hidden`, which may be overwritten, through `layers`. Return its `wanted` columns, or all."""
-        contiguous = batch.positions[:, :1] + torch.arange(batch.length, device=hidden.device)
         for index in layers:
-            positions = contiguous if self.local[index] and self.close_gaps else batch.positions
-            window = self.windows[index]
-            own = replace(call, window=window, crowding=None if window else call.crowding)
+            positions, own = self._as_seen_by(index, batch, call)
+            window = own.window
             cache = caches[index] if caches else None
             if cache and cache.window:  # in a replay the other caches are only read, but this one is filled
                 own = replace(own, queries=None)
@@ -83,9 +82,22 @@ class Stack:
                 cache.move(torch.device("cpu"))
         return hidden if wanted is None else hidden[:, wanted]
 
-    def _layer(self, index: int, hidden: Tensor, positions: Tensor, call: Call) -> Tensor:
+    def _as_seen_by(self, index: int, batch: Batch, call: Call) -> tuple[Tensor, Call]:
+        positions, window = batch.positions, self.windows[index]
+        if self.local[index] and self.close_gaps:
+            positions = positions[:, :1] + torch.arange(batch.length, device=positions.device)
+        return positions, replace(call, window=window, crowding=None if window else call.crowding)
+
+    def _keywords(self, index: int, hidden: Tensor, positions: Tensor, call: Call) -> dict[str, Any]:
         angles = self.rotary(hidden, positions, "sliding_attention" if self.local[index] else GLOBAL)
-        return self.base.layers[index](hidden, attention_mask=None, position_embeddings=angles, longctx=call)
+        return {"attention_mask": None, "position_embeddings": angles, "longctx": call}
+
+    def arguments(self, index: int, hidden: Tensor, batch: Batch, call: Call) -> dict[str, Any]:
+        """The keywords with which to call one layer's attention module on its own."""
+        return self._keywords(index, hidden, *self._as_seen_by(index, batch, call))
+
+    def _layer(self, index: int, hidden: Tensor, positions: Tensor, call: Call) -> Tensor:
+        return self.base.layers[index](hidden, **self._keywords(index, hidden, positions, call))
 
     def _chunked(self, index: int, hidden: Tensor, positions: Tensor, call: Call) -> Tensor:
         """Without gradients, a layer takes a long sequence in chunks and overwrites it in place."""

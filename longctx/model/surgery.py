@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from longctx.config.schema import ModelSettings
+from longctx.config.sections.model import ModelSettings
 from longctx.errors import LongctxError
 from longctx.model.build import new_model
-from longctx.rope.geometry import GLOBAL, attention_reach
+from longctx.model.spec import ModelSpec
+from longctx.rope.geometry import GLOBAL
 
 
 def layer_list(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
@@ -27,7 +28,7 @@ def _kept_layers(count: int, share: float) -> list[int]:
 
 def reshaped_config(config: PreTrainedConfig, settings: ModelSettings) -> PreTrainedConfig:
     config = copy.deepcopy(config)
-    if settings.widen_window and (reach := attention_reach(config)):
+    if settings.widen_window and (reach := ModelSpec.of(config).reach):
         # RoPE has only ever seen distances inside the old window, so that is the length to extend from.
         config.max_position_embeddings = min(config.max_position_embeddings, reach)
         if getattr(config, "layer_types", None):

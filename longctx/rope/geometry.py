@@ -11,8 +11,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from longctx.errors import LongctxError
 from longctx.rope.factors import RopeFactors
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gpt_neox", "gemma3_text", "qwen3_next")
-_STATIC_SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")
 _POSITION_KEYS = ("rope_parameters", "max_position_embeddings", "original_max_position_embeddings")
 GLOBAL = "full_attention"
 
@@ -63,35 +61,7 @@ def rescaled_parameters(config: PreTrainedConfig) -> dict[str, Any]:
     return parameters.get(GLOBAL, parameters)
 
 
-def why_not_extensible(config: PreTrainedConfig) -> str | None:
-    parameters = rescaled_parameters(config)
-    if not parameters:
-        return f"{config.model_type} has no RoPE, so there is nothing to rescale"
-    if config.model_type not in FAMILIES:
-        return f"factors are verified for {', '.join(FAMILIES)}, and not for {config.model_type}"
-    if parameters["rope_type"] not in _STATIC_SCALINGS:
-        return f"its {parameters['rope_type']} RoPE scaling cannot be composed with fixed factors"
-    return None
-
-
-def sliding_windows(config: PreTrainedConfig) -> list[int | None]:
-    """Each layer's sliding window. Qwen's configs name one and switch it off; that is no window."""
-    window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
-    if config.model_type in ("mistral", "phi3"):
-        return [window] * config.num_hidden_layers
-    kinds = getattr(config, "layer_types", None) or [GLOBAL] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
-
-
-def attention_reach(config: PreTrainedConfig) -> int | None:
-    """How far any layer can attend, if every one of them slides."""
-    windows = sliding_windows(config)
-    return max(w or 0 for w in windows) if all(windows) else None
-
-
-def geometry_of(config: PreTrainedConfig) -> Geometry:
-    if reason := why_not_extensible(config):
-        raise LongctxError(f"This model cannot be extended: {reason}.")
+def read_geometry(config: PreTrainedConfig) -> Geometry:
     parameters = rescaled_parameters(config)
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     pairs = int(head * parameters.get("partial_rotary_factor", 1.0)) // 2
@@ -124,7 +94,7 @@ def scaled_config(
     base: PreTrainedConfig, target: int, long: RopeFactors, short: RopeFactors | None = None
 ) -> PreTrainedConfig:
     """A config under which stock transformers applies the factors. It cannot hold `start_tokens`."""
-    geometry = geometry_of(base)
+    geometry = read_geometry(base)
     long_factor, short_factor = geometry.compose(long, short)
     kept = {k: v for k, v in rescaled_parameters(base).items() if k in ("rope_theta", "partial_rotary_factor")}
     parameters = kept | {

@@ -1,13 +1,19 @@
 """Progress on stderr: a bar on a terminal, a line now and then in a log."""
 
+import errno
 import os
+import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from longctx.runtime import signals
 
 _LINE_EVERY_SECONDS = 20
 
@@ -17,9 +23,29 @@ def is_first_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+class _Stderr:
+    """Where nobody reads the progress any more, the work is saved and stops, as a pipeline's would."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+            signals.ask_to_stop(signal.SIGPIPE)
+
+
 def _console() -> Console:
     quiet = not is_first_process()
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+    return Console(
+        file=cast(IO[str], _Stderr()), markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet
+    )
 
 
 def say(message: str) -> None:
@@ -42,7 +68,14 @@ def progress(label: str, total: float, done: float | None = 0) -> Iterator[Calla
         TimeRemainingColumn(),
         TextColumn("{task.fields[remark]}", markup=False),
     )
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+    bar = Progress(
+        *columns,
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
     task = bar.add_task(label, total=total, completed=int(done or 0), remark="")
 
     def update(now_done: float, remark: str) -> None:

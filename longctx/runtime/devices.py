@@ -1,9 +1,12 @@
 """What the hardware can do. A setting that it cannot honour is refused, never ignored."""
 
+import ctypes
 import functools
 import os
+import platform
 import resource
 import sys
+import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +17,13 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
-from longctx.config.schema import RuntimeSettings
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError, first_line
 from longctx.runtime import processes
 
 GIB = 1024**3
+_WORTH_ROUNDING = 1.5
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -31,9 +36,21 @@ def on_gpu() -> bool:
     return device().type == "cuda"
 
 
+@functools.cache
+def _fastest_on_cpu() -> str:
+    """bf16 is several times as fast as fp32 on a CPU that has it, and several times as slow on one that emulates it."""
+    seconds = {}
+    for name in ("fp32", "bf16"):
+        matrix = torch.ones(768, 768, dtype=DTYPES[name])
+        seconds[name] = min(timeit.repeat(functools.partial(torch.mm, matrix, matrix), number=1, repeat=5))
+    return "bf16" if seconds["fp32"] > _WORTH_ROUNDING * seconds["bf16"] else "fp32"
+
+
 def precision(settings: RuntimeSettings) -> str:
-    if settings.precision != "auto":
+    if settings.precision in DTYPES:
         return settings.precision
+    if settings.precision == "fastest" and not on_gpu():
+        return processes.on_main(_fastest_on_cpu)
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if launched in DTYPES:
         return launched
@@ -68,7 +85,7 @@ def check(settings: RuntimeSettings) -> str:
         "runtime.offload_activations": settings.offload_activations,
         "runtime.offload_cache": settings.offload_cache,
         "runtime.pin_memory": settings.pin_memory,
-        "FSDP": os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true",
+        "FSDP": shards_weights(),
         "Context parallelism": context_parallel_size() > 1,
     }
     for name, asked in needs_gpu.items():
@@ -84,6 +101,10 @@ def check(settings: RuntimeSettings) -> str:
     name = torch.cuda.get_device_name(device()) if on_gpu() else f"CPU, {torch.get_num_threads()} threads"
     attention = f"SDPA ({flash})" if isinstance(flash, str) else "flash-attn"
     return f"{processes.count()} x {name}; {precision(settings)}; attention by {attention}"
+
+
+def shards_weights() -> bool:
+    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
 def context_parallel_size() -> int:
@@ -120,6 +141,17 @@ def usage() -> dict[str, float]:
         with suppress(Exception):  # NVML has its own errors, and some containers and MIG slices do not offer it
             figures["gpu_utilization"] = torch.cuda.utilization(device())
     return figures
+
+
+def keep_freed_memory() -> None:
+    """For the rest of this process, have glibc keep the blocks that tensors free.
+
+    By default it hands them back, and the next layer then pays a page fault for every 4 KiB of them.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_TRIM_THRESHOLD, GIB)
+        mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it accepts
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,29 +1,64 @@
-"""Ctrl-C and SIGTERM: stop at the next point where the work can be saved."""
+"""Signals that ask a job to end: it stops at the next point where the work can be saved."""
 
+import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from longctx.errors import Interrupted
+
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+"""Ctrl-C, `kill`, a closed terminal, and the two warnings that schedulers send."""
+_waiting: list[list[int]] = []
+
+
+@contextmanager
+def _handled(handle: Callable[[int, Any], None]) -> Iterator[None]:
+    """A signal that the caller ignores, as `nohup` does with SIGHUP, stays ignored."""
+    numbers = STOPS if threading.current_thread() is threading.main_thread() else ()
+    previous = {n: signal.signal(n, handle) for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _stop(number: int, _frame: object = None) -> None:
+    raise Interrupted(number)
+
+
+def raising() -> Any:
+    """Inside, each of the signals ends the work as Ctrl-C does."""
+    return _handled(_stop)
+
+
+def ask_to_stop(number: int) -> None:
+    """As if that signal had come, but never as a second one."""
+    if not _waiting:
+        _stop(number)
+    _waiting[-1].append(number)
 
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Collect the first signal in the yielded list for the caller to act on. A second one stops at once."""
+    """Collect signals in the yielded list for the caller to act on. A second Ctrl-C or SIGTERM stops at once."""
     received: list[int] = []
 
     def handle(number: int, _frame: object) -> None:
-        if received:
+        if number in received and number in (signal.SIGINT, signal.SIGTERM):
             raise Interrupted(number)
         received.append(number)
+        with suppress(OSError):  # not through a console, which the interrupted code may be inside of
+            os.write(2, b"\nSaving, then stopping. Press Ctrl-C again to stop at once.\n")
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    _waiting.append(received)
     try:
-        yield received
+        with _handled(handle):
+            yield received
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        _waiting.pop()
     if received:
         raise Interrupted(received[0])

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from deap import tools
 
-from longctx.config.schema import SearchSettings
+from longctx.config.sections.search import SearchSettings
 from longctx.rope.factors import RopeFactors
 from longctx.search.ledger import Ledger
 from longctx.search.population import Generation, fittest, seeded

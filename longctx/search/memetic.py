@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from deap import tools
 
-from longctx.config.schema import SearchSettings
+from longctx.config.sections.search import SearchSettings
 from longctx.rope.factors import RopeFactors
 from longctx.search.ledger import Job, Ledger, OutOfTime, Pool
 from longctx.search.population import Generation, fittest, seeded
@@ -32,9 +32,10 @@ class Bounds:
     """The target over the base's window, which sets the highest factor."""
     floors: Sequence[float] = (1,)
     """The least factor of each pair, or of all."""
+    ceilings: Sequence[float] = (math.inf,)
 
-    def raised(self, factors: RopeFactors) -> RopeFactors:
-        return replace(factors, factors=tuple(np.maximum(factors.factors, self.floors)))
+    def held(self, factors: RopeFactors) -> RopeFactors:
+        return replace(factors, factors=tuple(np.clip(factors.factors, self.floors, self.ceilings)))
 
 
 class _Memetic:
@@ -48,7 +49,7 @@ class _Memetic:
 
     def candidate(self, genes: Sequence[float] | np.ndarray) -> RopeFactors:
         scale = self.settings.attention_scale or math.exp(genes[-1])
-        return self.bounds.raised(RopeFactors.nearest(genes[:-1], scale, _HEADROOM * self.bounds.ratio))
+        return self.bounds.held(RopeFactors.nearest(genes[:-1], scale, _HEADROOM * self.bounds.ratio))
 
     def race(self, candidates: Sequence[RopeFactors]) -> list[RopeFactors]:
         """Everyone sees one window, and the better half sees twice as many. Returns all of them, best first."""
@@ -104,7 +105,7 @@ def memetic(
     search = _Memetic(ledger, settings, bounds)
     # No serving engine can express a start-token threshold.
     population = [
-        replace(bounds.raised(s), start_tokens=0, attention_scale=settings.attention_scale or s.attention_scale)
+        replace(bounds.held(s), start_tokens=0, attention_scale=settings.attention_scale or s.attention_scale)
         for s in seeds
     ]
     lowest, stale = math.inf, 0

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from longctx.config.schema import SearchSettings
+from longctx.config.sections.search import SearchSettings
 from longctx.errors import LongctxError
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import console
@@ -42,10 +42,11 @@ class Problem:
     """Steps on skip windows from the best baseline, in place of polishing. Such windows can rank unlike shapes
     wrongly, and so lead evolution astray, while their gradient stays sound."""
     floors: Sequence[float] = (1,)
+    ceilings: Sequence[float] = (math.inf,)
 
     @property
     def bounds(self) -> Bounds:
-        return Bounds(self.ratio, self.floors)
+        return Bounds(self.ratio, self.floors, self.ceilings)
 
 
 @dataclass(frozen=True)

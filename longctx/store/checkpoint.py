@@ -1,6 +1,7 @@
 """A checkpoint: an immutable transformers folder plus `longctx.json`."""
 
 import functools
+import math
 import re
 import shutil
 from collections.abc import Sequence
@@ -12,16 +13,15 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx import files
-from longctx.config.schema import RuntimeSettings
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
 from longctx.model import build
 from longctx.model.language import LanguageModel
 from longctx.rope import geometry as rope
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import devices
+from longctx.store.folder import MANIFEST
 from longctx.store.verdict import Verdict
-
-MANIFEST = "longctx.json"
 
 
 @dataclass(frozen=True)
@@ -130,8 +130,17 @@ class Checkpoint:
     def load(self, settings: RuntimeSettings | None = None, two_sets: bool = False) -> LanguageModel:
         """For scoring and decoding: frozen, on this process's device, under the long factors as it would be served."""
         settings = settings or RuntimeSettings()
+        if len(self.tokenizer) > (rows := getattr(self.config, "vocab_size", math.inf)):
+            raise LongctxError(
+                f"The tokenizer of {self.source} has {len(self.tokenizer):,} tokens, and the model has embeddings for "
+                f"{rows:,}. A run's first stage adds the missing ones."
+            )
         dtype = devices.DTYPES[devices.precision(settings)] if devices.on_gpu() else torch.float32
         model = LanguageModel(self.weights(dtype), settings).requires_grad_(False).to(devices.device())
+        if devices.precision(settings) == "bf16":  # on a CPU, autocast would convert each frozen matrix on every call
+            for module in model.model.base_model.modules():
+                if isinstance(module, torch.nn.Linear):
+                    module.to(torch.bfloat16)
         if two_sets and self.manifest.short_factors is None:
             raise LongctxError(f"{self.source} has no short factor set. The recover stage makes one.")
         if self.manifest.factors:

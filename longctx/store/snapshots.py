@@ -10,7 +10,7 @@ from typing import Any, Self
 from accelerate import Accelerator
 
 from longctx import files
-from longctx.config.schema import RuntimeSettings
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import Interrupted, LongctxError, first_line
 from longctx.runtime import console, processes, signals
 
@@ -34,6 +34,10 @@ class Progress:
 def snapshots_in(folder: Path, phase: str) -> list[Path]:
     """Oldest first."""
     return sorted(folder.glob(f"{phase}-[0-9]*"))
+
+
+def phase_of(snapshot: Path) -> str:
+    return snapshot.name.partition("-")[0]
 
 
 def damage(snapshot: Path) -> str | None:

@@ -36,6 +36,8 @@ class Verdict:
     seconds: float = 0.0
     peak_memory_gib: float = 0.0
     finished: float = 0.0
+    measurements: list[dict[str, Any]] = field(default_factory=list)
+    """The `Result` of each measurement besides the suite."""
 
     @property
     def passed(self) -> bool:
@@ -43,6 +45,10 @@ class Verdict:
 
     def summary(self) -> str:
         return "; ".join(f"{self.suite} {r['correct']}/{r['trials']} at {r['length']:,}" for r in self.results)
+
+    def figures(self) -> list[dict[str, str]]:
+        """The `label`, `text` and `interval` of each figure of the measurements."""
+        return [figure for result in self.measurements for figure in result["figures"]]
 
     @property
     def outcome(self) -> str:
@@ -54,7 +60,9 @@ class Verdict:
         return {"gate": self.summary(), "outcome": self.outcome, "accepted_failed_gate": self.accepted}
 
     def write(self, folder: Path) -> None:
-        files.write_record(folder / VERDICT, {"passed": self.passed, **asdict(self)})
+        # Without them, a verdict stays readable by releases that have no such field.
+        record = {key: value for key, value in asdict(self).items() if value or key != "measurements"}
+        files.write_record(folder / VERDICT, {"passed": self.passed, **record})
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

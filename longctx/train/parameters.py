@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from longctx.config.schema import TrainSettings
+from longctx.config.sections.train import TrainSettings
 from longctx.errors import LongctxError
 from longctx.model import surgery
 

@@ -2,7 +2,7 @@
 
 import math
 
-from longctx.config.schema import TrainSettings
+from longctx.config.sections.train import TrainSettings
 
 
 def learning_rate(settings: TrainSettings, step: int, total: int) -> float:

@@ -1,0 +1,79 @@
+"""`longctx compare`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from longctx import files
+from longctx.api.opening import Lengths, exact_lengths, settings_for
+from longctx.config import tables
+from longctx.config.recipes import Overrides
+from longctx.config.sections.gate import GateSettings
+from longctx.config.stage import PRETRAIN
+from longctx.data.splits import Splits
+from longctx.data.tokenizer import same_vocabulary
+from longctx.errors import LongctxError
+from longctx.evals import comparison, measurements
+from longctx.evals.result import Result
+from longctx.evals.subject import Bench, Subject
+from longctx.runner import planning, session
+from longctx.runner.request import Request
+from longctx.runtime import console, processes
+from longctx.store.checkpoint import Checkpoint
+from longctx.store.folder import CHECKPOINT, COMPARISON, DEFAULT_RUN_DIR, RunFolder, resolve_checkpoint
+from longctx.store.memo import Memo
+
+
+def _measured(subject: Subject, bench: Bench, gate: GateSettings, lengths: list[int], drift: bool) -> list[Result]:
+    wanted = [*(("recall", length) for length in lengths), ("far_loss", lengths[-1]), *[("drift", lengths[-1])] * drift]
+    return [measurements.measure(name, subject, bench, gate, length) for name, length in wanted]
+
+
+def compare_run(
+    run_dir: str | Path = DEFAULT_RUN_DIR,
+    *,
+    others: Sequence[str | Path] = (),
+    lengths: Lengths = (),
+    trials: int | None = None,
+    data: str | Path | None = None,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """Measure a run's last model, passed or not, beside its base, free YaRN and any `others`.
+
+    What the gate has measured is not measured again. The outcome is kept for the report.
+    """
+    folder, exact = RunFolder(files.user_path(run_dir)), exact_lengths(lengths)
+    last = next((each for each in reversed(folder.status()) if each.finished and each.stage != PRETRAIN), None)
+    if last is None or last.checkpoint is None:
+        raise LongctxError(f"{folder.path} has no extended model to compare yet. Finish the run first.")
+    own = Request.build(remembered=folder.remembered()).recipe
+    recipe = settings_for(data, overrides, own.model_dump(exclude_unset=True))
+    gate = last.stage.settings(own).gate
+    if trials is not None:
+        gate = tables.validate(GateSettings, {name: {"texts": trials} for name in ("recall", "far_loss")}, "--trials")
+    session.prepare_process(recipe)
+    base = Subject(comparison.CROPPED, Checkpoint.open(folder.of(PRETRAIN) / CHECKPOINT), recipe.runtime, crops=True)
+    result = Subject(comparison.RESULT, Checkpoint.open(last.checkpoint), recipe.runtime)
+    subjects = [base, base.under_yarn(result.window), result]
+    subjects += [Subject(str(each), Checkpoint.open(resolve_checkpoint(each)), recipe.runtime, True) for each in others]
+    if len({subject.label for subject in subjects}) < len(subjects):
+        raise LongctxError("Each --with needs a name of its own, other than result and YaRN. Write a folder as ./NAME.")
+    exact = exact or [base.window, result.window]
+    planning.refuse_oversized(result.checkpoint.config, recipe.runtime, exact[-1], decoding=True)
+    results = {}
+    with session.holding(folder.path):
+        memo = Memo(folder.path)
+        for subject in subjects:
+            console.say(f"Measuring {subject.label}")
+            tokenizer = subject.checkpoint.tokenizer
+            comparable = same_vocabulary(tokenizer, base.checkpoint.tokenizer)
+            bench = Bench(base, Splits(recipe.data, tokenizer).test, recipe.seed, memo)
+            if not comparable:  # the base cannot read its tokens, so it stands in for the base itself
+                bench = replace(bench, base=subject.within(base.window))
+            results[subject.label] = _measured(subject, bench, gate, exact, drift=comparable)
+        record = {"stage": last.name, "checkpoint_digest": result.checkpoint.digest, "lengths": exact}
+        record |= {"table": comparison.table(results), **comparison.judge(results, exact[-1])}
+        record["models"] = {label: [asdict(each) for each in found] for label, found in results.items()}
+        processes.on_main(lambda: files.write_record(folder.path / COMPARISON, record))
+    return record

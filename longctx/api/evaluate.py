@@ -1,0 +1,89 @@
+"""`longctx eval`: any suite, or perplexity, on any checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from longctx.api.opening import Lengths, open_at_lengths
+from longctx.config import recipes, tables
+from longctx.config.recipes import Overrides
+from longctx.config.schema import Recipe
+from longctx.config.sections.gate import GateSettings
+from longctx.config.suites import load_suite
+from longctx.data.needles import Prompter
+from longctx.data.splits import Splits
+from longctx.errors import LongctxError
+from longctx.evals import retrieval
+from longctx.evals.perplexity import measure_perplexity, perplexity_windows
+from longctx.model.decode import Decoder
+from longctx.runner import planning
+from longctx.runtime import console
+
+
+def evaluate_retrieval(
+    ckpt: str | Path,
+    suite: str | Path = "passkey",
+    *,
+    lengths: Lengths = (),
+    trials: int | None = None,
+    seed: int = 0,
+    min_accuracy: float | None = None,
+    data: str | Path | None = None,
+    chat: bool = False,
+    two_sets: bool = False,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """Run a suite, by default at the base's window and the checkpoint's. With `data`, the haystack is real text."""
+    wording = load_suite(str(suite))
+    tables.validate(GateSettings, {"trials": trials, "min_accuracy": min_accuracy}, "eval")
+    tables.validate(Recipe, {"seed": seed}, "eval")
+    recipe, checkpoint, exact = open_at_lengths(ckpt, data, overrides, lengths)
+    haystack = max(Splits(recipe.data, checkpoint.tokenizer).for_evaluation(), key=len) if data is not None else None
+    examiner = retrieval.Examiner(Prompter(checkpoint.tokenizer, wording, chat), seed, haystack)
+    planned, done = retrieval.plan_trials(wording, exact, trials), list[dict[str, Any]]()
+    planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
+    examiner.prompt(planned[wording.control_trials])
+    examiner.run_all(Decoder(checkpoint.load(recipe.runtime, two_sets)), planned, done)
+    results, control = retrieval.tally(done)
+    threshold = wording.min_accuracy if min_accuracy is None else min_accuracy
+    failures = retrieval.failures(results, control, threshold)
+    return {
+        "checkpoint": checkpoint.source,
+        "suite": wording.name,
+        "suite_version": wording.version,
+        "seed": seed,
+        "haystack": "filler" if haystack is None else "text",
+        "results": results,
+        "control": control,
+        "effective_length": retrieval.effective_length(results),
+        "min_accuracy": threshold,
+        "passed": not failures,
+        "failures": failures,
+        "trained_on_retrieval": checkpoint.manifest.trained_on_retrieval,
+        "trials": done,
+    }
+
+
+def evaluate_perplexity(
+    ckpt: str | Path,
+    data: str | Path,
+    *,
+    lengths: Lengths = (),
+    stride: int | str | None = None,
+    max_windows: int | None = None,
+    positions: int | None = None,
+    two_sets: bool = False,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """Token-weighted perplexity on the test split of `data`, or on all of it."""
+    for flag, value in (("--max-windows", max_windows), ("--positions", positions)):
+        if value is not None and value < 1:
+            raise LongctxError(f"{flag} must be at least 1, not {value}.")
+    step = None if stride is None else recipes.count(stride, "--stride")
+    recipe, checkpoint, exact = open_at_lengths(ckpt, data, overrides, lengths)
+    corpora = Splits(recipe.data, checkpoint.tokenizer).for_evaluation()
+    console.say(f"Scoring {' and '.join(corpus.name for corpus in corpora)}")
+    windows = {length: perplexity_windows(corpora, length, step, max_windows) for length in exact}
+    planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=False)
+    model = checkpoint.load(recipe.runtime, two_sets)
+    results = [measure_perplexity(model, windows[length], length, positions) for length in exact]
+    return {"checkpoint": checkpoint.source, "text": [corpus.name for corpus in corpora], "results": results}

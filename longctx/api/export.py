@@ -1,0 +1,105 @@
+"""`longctx export`. What a format cannot hold is refused, or dropped on request with its cost measured."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from longctx import files
+from longctx.config.sections.data import DataSettings
+from longctx.data.splits import Splits
+from longctx.errors import LongctxError
+from longctx.evals.perplexity import measure_perplexity, perplexity_windows
+from longctx.export.card import ENGINE_FAULTS, model_card, two_sets_behaviour
+from longctx.export.gguf_model import write_gguf
+from longctx.export.hf import write_hf
+from longctx.export.verify import verify
+from longctx.model.spec import geometry_of
+from longctx.rope.exchange import to_csv
+from longctx.runtime import console
+from longctx.store.checkpoint import Checkpoint
+from longctx.store.folder import resolve_checkpoint
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_COST_WINDOWS, _COST_POSITIONS = 3, 2048
+
+
+def _without_start_tokens(checkpoint: Checkpoint, data: str | Path | None) -> tuple[Checkpoint, str]:
+    manifest = checkpoint.manifest
+    assert manifest.factors is not None
+    settings = DataSettings(**manifest.settings.get("data", {})) if data is None else DataSettings(source=str(data))
+    corpora = Splits(settings, checkpoint.tokenizer).for_evaluation()
+    length = min(manifest.window, max(map(len, corpora)))
+    windows, model = perplexity_windows(corpora, length, max_windows=_COST_WINDOWS), checkpoint.load()
+    dropped, measured = replace(manifest.factors, start_tokens=0), []
+    for factors in (manifest.factors, dropped):
+        model.install(factors)
+        measured.append(measure_perplexity(model, windows, length, _COST_POSITIONS)["perplexity"])
+    note = (
+        f"The start-token threshold of {manifest.factors.start_tokens} was dropped; any gate ran with it. "
+        f"Perplexity at {length:,} tokens went from {measured[0]:.5g} to {measured[1]:.5g} "
+        f"({measured[1] / measured[0] - 1:+.2%})."
+    )
+    return replace(checkpoint, manifest=replace(manifest, factors=dropped)), note
+
+
+def export_checkpoint(
+    ckpt: str | Path,
+    out: str | Path,
+    format: str = "hf",
+    *,
+    two_sets: bool = False,
+    dtype: str = "float32",
+    drop_start_tokens: bool = False,
+    data: str | Path | None = None,
+) -> dict[str, Any]:
+    """Write `out` as `hf`, `gguf` or `csv`. It appears only once it is whole and, for `hf`, verified."""
+    for flag, value, allowed in (("--format", format, ("hf", "gguf", "csv")), ("--dtype", dtype, _DTYPES)):
+        if value not in allowed:
+            raise LongctxError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")
+    path = files.user_path(out).resolve()
+    files.refuse_occupied(path)
+    checkpoint = Checkpoint.open(resolve_checkpoint(ckpt))
+    manifest, notes, gaps = checkpoint.manifest, [], {}
+    if two_sets and (format != "hf" or manifest.short_factors is None):
+        raise LongctxError(
+            "--two-sets needs --format hf and a checkpoint with a short set, which the recover stage makes."
+        )
+    if any(factors and factors.start_tokens for factors in (manifest.factors, two_sets and manifest.short_factors)):
+        if not drop_start_tokens or (two_sets and manifest.short_factors and manifest.short_factors.start_tokens):
+            raise LongctxError(
+                "These factors have a start-token threshold, which no export format can hold. To drop it from the long "
+                "set and see the cost, add --drop-start-tokens."
+            )
+        checkpoint, note = _without_start_tokens(checkpoint, data)
+        notes.append(note)
+
+    with files.atomic(path) as partial:
+        if format == "hf":
+            if manifest.factors and (fault := ENGINE_FAULTS.get(checkpoint.config.model_type)):
+                notes.append(fault)
+            write_hf(checkpoint, partial, _DTYPES[dtype], two_sets)
+            console.say("Checking the export with stock transformers in a fresh process")
+            gaps = verify(checkpoint, partial, _DTYPES[dtype], two_sets)
+            (partial / "README.md").write_text(
+                model_card(path.name, manifest, checkpoint.verdict, two_sets, notes), "utf-8"
+            )
+            lengths = ", ".join(f"{length:,}" for length in gaps)
+            notes.append(f"Stock transformers agrees at {lengths} tokens, to {max(gaps.values()):.1g} nats or better.")
+            notes += two_sets_behaviour(manifest.base_window) if two_sets else []
+            notes.append(f"Serve it with: vllm serve {shlex.quote(str(out))} --max-model-len {manifest.window}")
+        elif format == "gguf":
+            write_gguf(checkpoint, partial, path.stem, _DTYPES[dtype])
+            notes.append(f"Serve it with: llama-server -m {shlex.quote(str(out))} -c {manifest.window}")
+        else:
+            geometry = geometry_of(checkpoint.config)
+            if manifest.factors is None:
+                raise LongctxError(f"{checkpoint.source} has no searched factors to export.")
+            partial.write_text(to_csv(manifest.factors, geometry), "utf-8")
+            scale = geometry.base_scale * manifest.factors.attention_scale
+            notes.append(f"A CSV holds only the factors. Use them with an attention scale of {scale:.6g}.")
+    if (verdict := checkpoint.verdict) and not verdict.passed:
+        notes.append(f"Warning: this checkpoint failed its gate ({'; '.join(verdict.failures)}).")
+    return {"path": str(path), "format": format, "differences": gaps, "notes": notes}

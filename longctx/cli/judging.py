@@ -1,0 +1,125 @@
+"""The commands that try a model: `eval`, `compare` and `generate`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import longctx
+from longctx import files
+from longctx.cli import display
+from longctx.cli.options import RUN_DIR, Ckpt, Data, Json, RunDir, Set
+from longctx.errors import GateFailed, LongctxError
+from longctx.runtime.console import is_first_process
+
+app = typer.Typer(rich_markup_mode=None)
+
+Lengths = Annotated[str | None, Option(help="Such as 4096,128k. Default: the base's window and the model's.")]
+_AGAINST_BASE = {"data", "trials", "seed", "base"}
+_FLAGS = {
+    "perplexity": {"data", "stride", "max_windows", "positions", "two_sets"},
+    "ruler": {"trials", "seed", "tasks", "yarn"},
+    **dict.fromkeys(("recall", "drift", "far-loss"), _AGAINST_BASE),
+}
+_SUITE_FLAGS = {"data", "trials", "seed", "min_accuracy", "chat", "two_sets"}
+
+
+def _lengths(text: str | None) -> list[str]:
+    if re.search(r",0\d\d\b", text or ""):
+        raise LongctxError(f"--lengths {text}: commas separate lengths, so write 128000 or 128k, not 128,000.")
+    return [each for each in (text or "").split(",") if each.strip()]
+
+
+def _evaluated(suite: str, ckpt: str, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The result, and how to show it."""
+    if suite == "perplexity":
+        if "data" not in given:
+            raise LongctxError("eval perplexity needs text. Name it with --data.")
+        return longctx.evaluate_perplexity(ckpt, **given), display.perplexity
+    if suite == "ruler":
+        return longctx.evaluate_ruler(ckpt, **given), display.measurement
+    if suite in _FLAGS:
+        return longctx.evaluate_against_base(ckpt, suite.replace("-", "_"), **given), display.measurement
+    return longctx.evaluate_retrieval(ckpt, suite, **given), display.retrieval
+
+
+@app.command("eval")
+def evaluate(
+    suite: Annotated[
+        str,
+        Argument(
+            help="recall, drift, far-loss, ruler, perplexity, passkey, multikey, multivalue, multiquery, tracking or a "
+            "suite's file."
+        ),
+    ],
+    ckpt: Ckpt,
+    lengths: Lengths = None,
+    data: Annotated[str | None, Option(help="The text to score, or a suite's haystack in place of filler.")] = None,
+    trials: Annotated[int | None, Option(help="Trials at each length. For recall, drift and far-loss: texts.")] = None,
+    seed: Annotated[int | None, Option(help="Seeds the keys and the text.")] = None,
+    min_accuracy: Annotated[float | None, Option(help="Suites: exit with 3 below this. Default 0.9.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Suites: use the tokenizer's chat template.")] = False,
+    base: Annotated[str | None, Option(help="Recall, drift, far-loss: the base, if the checkpoint names none.")] = None,
+    tasks: Annotated[str | None, Option(help="RULER: its tasks, with commas. Default: the offline ones.")] = None,
+    yarn: Annotated[bool, Option("--yarn", help="RULER: run an unextended model under YaRN at each length.")] = False,
+    stride: Annotated[str | None, Option(help="Perplexity: tokens from one window's start to the next.")] = None,
+    max_windows: Annotated[int | None, Option(help="Perplexity: the most windows at each length.")] = None,
+    positions: Annotated[int | None, Option(help="Perplexity: score this many evenly spread tokens a window.")] = None,
+    two_sets: Annotated[bool, Option("--two-sets", help="Use the short factors inside the base's window.")] = False,
+    out: Annotated[Path | None, Option(help="Save the result here as JSON, with every trial's answer.")] = None,
+    overrides: Set = None,
+    json: Json = False,
+) -> None:
+    """Measure recall, drift or perplexity, or run a retrieval suite."""
+    flags: dict[str, Any] = {"data": data, "trials": trials, "seed": seed, "min_accuracy": min_accuracy, "base": base}
+    flags |= {"stride": stride, "max_windows": max_windows, "positions": positions, "tasks": tasks and tasks.split(",")}
+    flags |= {"chat": chat or None, "yarn": yarn or None, "two_sets": two_sets or None}
+    given = {name: value for name, value in flags.items() if value is not None}
+    with display.working():
+        if stray := [name for name in given if name not in _FLAGS.get(suite, _SUITE_FLAGS)]:
+            raise LongctxError(f"--{stray[0].replace('_', '-')} does not apply to eval {suite}.")
+        if out := out and files.user_path(out):
+            files.refuse_replacing(out, "results")
+        result, show = _evaluated(suite, ckpt, given | {"lengths": _lengths(lengths), "overrides": overrides or ()})
+    (display.as_json if json else show)(result)
+    if out and is_first_process():
+        with display.working():
+            files.write_record(out, result)
+    if not result.get("passed", True):
+        raise typer.Exit(GateFailed.exit_code)
+
+
+@app.command()
+def compare(
+    run_dir: RunDir = RUN_DIR,
+    others: Annotated[list[str] | None, Option("--with", metavar="MODEL", help="Another model. Repeatable.")] = None,
+    lengths: Lengths = None,
+    trials: Annotated[int | None, Option(help="Texts at each length, with eight questions each.")] = None,
+    data: Data = None,
+    overrides: Set = None,
+    json: Json = False,
+) -> None:
+    """Show a run's result beside its base and beside free YaRN."""
+    with display.working():
+        options: dict[str, Any] = {"others": others or (), "lengths": _lengths(lengths), "trials": trials, "data": data}
+        result = longctx.compare_run(run_dir, overrides=overrides or (), **options)
+    (display.as_json if json else display.comparison)(result)
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, Argument(help="A question, or the start of a text.")],
+    ckpt: Ckpt,
+    file: Annotated[Path | None, Option(metavar="DOCUMENT", help="A UTF-8 text to put before the prompt.")] = None,
+    max_tokens: Annotated[int, Option(help="The most tokens to write.")] = 128,
+    no_chat: Annotated[bool, Option("--no-chat", help="Leave out the tokenizer's chat template.")] = False,
+    overrides: Set = None,
+    json: Json = False,
+) -> None:
+    """Have a model continue or answer a prompt, greedily."""
+    with display.working():
+        options: dict[str, Any] = {"file": file, "max_tokens": max_tokens, "chat_template": not no_chat}
+        result = longctx.generate(ckpt, prompt, overrides=overrides or (), **options)
+    display.as_json(result) if json else display.out(result["text"])

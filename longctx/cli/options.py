@@ -1,0 +1,21 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from longctx.files import user_path
+from longctx.store.folder import DEFAULT_RUN_DIR
+
+Recipe = Annotated[str | None, Option(help="A recipe's name or file. Default: cpu; with --model, adopt or distil.")]
+Model = Annotated[str | None, Option(help="A hub id, transformers folder, checkpoint or run folder.")]
+Data = Annotated[str | None, Option(help="A file, a folder, a hub data set, pg19 or builtin.")]
+Ckpt = Annotated[str, Option(help="A checkpoint, run folder, transformers folder or hub id.")]
+RunDir = Annotated[Path, Option(help="The run folder.", callback=user_path)]
+Target = Annotated[str | None, Option(help="A token count, such as 256000, 256k or 256Ki.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a recipe key. Repeatable.")]
+ResumeFrom = Annotated[str | None, Option(metavar="SNAPSHOT", help="Go back to this snapshot.")]
+Accept = Annotated[list[str] | None, Option(metavar="STAGE", help="Go on although this stage failed its gate.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+RUN_DIR = Path(DEFAULT_RUN_DIR)

@@ -1,0 +1,34 @@
+"""What all tables share."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Positive = Annotated[int, Field(gt=0, strict=True)]
+Whole = Annotated[int, Field(ge=0, strict=True)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Weight = Annotated[float, Field(ge=0)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class StageSettings(Settings):
+    """A recipe table of this class is a kind of stage."""
+
+    PHASES: ClassVar[tuple[str, ...]] = ("train", "gate")
+    FOLLOWS: ClassVar[bool] = False
+    """It belongs to the model that came last before it, so a longer extension outdates it."""
+    UNREAD: ClassVar[tuple[str, ...]] = ()
+    """Keys of its shared tables that this kind of stage has no use for."""
+
+    @property
+    def wanted(self) -> bool:
+        """Whether `longctx run` includes it."""
+        return True
+
+    def ignores(self, key: str) -> bool:
+        table, _, rest = key.partition(".")
+        return key in self.UNREAD or (table == "train" and getattr(self, table).ignores(rest))

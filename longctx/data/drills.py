@@ -1,0 +1,116 @@
+"""Recall drills: named facts to hide in text, and a question on each.
+
+The wordings are put together from parts, so that a model learns to look a fact up and not one sentence. None of them
+shares a phrase or a name with a suite in `eval/`; a test holds that.
+"""
+
+import re
+import string
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+ATTRIBUTES = (
+    "account", "badge", "batch", "entry", "extension", "ID", "index", "invoice", "label", "licence", "locker", "lot",
+    "permit", "PIN", "rating", "record", "reference", "score", "tag", "ticket", "token", "total", "value", "voucher",
+    "booking number", "case number", "order number", "phone number", "room number", "postcode", "lookup key",
+)  # fmt: skip
+STATEMENTS = (
+    "The {attribute} of {name} is {value}.",
+    "The {attribute} assigned to {name} is {value}.",
+    "A new {attribute} for {name} is: {value}.",
+    "Our {attribute} for {name} was {value}.",
+    "{name}'s {attribute} is {value}.",
+    "{name} has {attribute} {value}.",
+    "{name} was given the {attribute} {value}.",
+    "For {name}, use {attribute} {value}.",
+    "Note that the {name} {attribute} is {value}.",
+    "They listed {name} under {value}.",
+    "The {attribute} that belongs to {name} reads {value}.",
+    "{name} {attribute}: {value};",
+    '{attribute}["{name}"] = {value};',
+    "({name} -> {value})",
+)
+QUESTIONS = (
+    "",
+    "",
+    "Which {attribute} goes with {name}? ",
+    "Q: {name}'s {attribute}?\nA: ",
+    "Tell me about {name}.\n",
+    "Look up {name} above. ",
+    "What was {name}'s {attribute}? ",
+    "As stated earlier: ",
+)
+_PARAPHRASED = 0.2
+_MIXED = 0.15
+_SYLLABLES = [c + v for c in "bdfgklmnprstvz" for v in "aeiou"]
+_FEWEST_WORDS = 200
+
+
+@dataclass(frozen=True)
+class Drill:
+    fact: str
+    question: str
+    lead: str
+    """The reply, up to its value."""
+    answer: str
+    """The value and the mark that ends it: a model that is never taught the mark goes on with more digits."""
+
+
+def _pick(rng: np.random.Generator, items: "list[str] | tuple[str, ...] | str") -> str:
+    return items[rng.integers(len(items))]
+
+
+class Drills:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, reserved: Iterable[str] = ()) -> None:
+        """Names are the tokenizer's own words, but for the `reserved` ones."""
+        taken = {word.lower() for word in reserved}
+        found = {match[1] for token in tokenizer.get_vocab() if (match := re.fullmatch("[Ġ▁]([a-z]{4,})", token))}
+        if len(found) < _FEWEST_WORDS:
+            found |= {first + second for first in _SYLLABLES for second in _SYLLABLES}
+        self.words = sorted(found - taken)
+
+    def _names(self, rng: np.random.Generator) -> Callable[[], str]:
+        def word() -> str:
+            return _pick(rng, self.words)
+
+        kinds: list[Callable[[], str]] = [
+            word,
+            word,
+            lambda: f"the {word()}",
+            lambda: word().title(),
+            lambda: f"{word()}-{word()}",
+            lambda: f"{word().title()} {word().title()}",
+            lambda: "".join(_pick(rng, _SYLLABLES) for _ in range(3)).title(),
+        ]
+        return kinds[rng.integers(len(kinds))]
+
+    def _values(self, rng: np.random.Generator) -> Callable[[], str]:
+        size = int(rng.integers(3, 8))
+
+        def number() -> str:
+            return str(rng.integers(10 ** (size - 1), 10**size))
+
+        kinds: list[Callable[[], str]] = [
+            *[number] * 5,
+            lambda: "".join(_pick(rng, string.hexdigits[:16]) for _ in range(size + 1)),
+            lambda: f"{_pick(rng, string.ascii_uppercase)}{_pick(rng, string.ascii_uppercase)}-{number()[:4]}",
+            lambda: _pick(rng, self.words),
+        ]
+        return kinds[rng.integers(len(kinds))]
+
+    def draw(self, rng: np.random.Generator, count: int) -> list[Drill]:
+        """Facts of one kind, mostly in one wording, so that only the name tells them apart."""
+        name, value = self._names(rng), self._values(rng)
+        attribute, usual = _pick(rng, ATTRIBUTES), _pick(rng, STATEMENTS)
+        drills = []
+        for each in dict.fromkeys(name() for _ in range(count)):
+            words = {"name": each, "attribute": attribute, "value": value()}
+            statement = _pick(rng, STATEMENTS) if rng.random() < _MIXED else usual
+            reply = _pick(rng, STATEMENTS) if rng.random() < _PARAPHRASED else statement
+            lead, _, end = reply.partition(" {value}")
+            texts = (statement, _pick(rng, QUESTIONS), lead, " {value}" + end)
+            drills.append(Drill(*(text.format(**words) for text in texts)))
+        return drills

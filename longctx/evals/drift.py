@@ -1,0 +1,132 @@
+"""Drift: how far a model has moved from its base on short inputs, under the factors that it is served with."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longctx.batch import Batch
+from longctx.config.sections.gate import DriftSettings
+from longctx.data import builtin, prompts
+from longctx.data.corpus import Corpus
+from longctx.data.tokenizer import turn_enders
+from longctx.data.windows import cut_window
+from longctx.evals import intervals
+from longctx.evals.result import Figure, Result, between
+from longctx.evals.subject import Bench, Subject
+from longctx.model.language import LanguageModel
+from longctx.model.loss import chunk_rows
+from longctx.model.sample import continue_all
+from longctx.runtime import console
+
+VERSION = 1
+CHAT_TOKENS = 128
+_CHAT = "its own answers"
+_ENOUGH_STOPS = 0.75
+"""Greedy answers part ways at the first near tie, so even a faithful model ends a few more or fewer in time."""
+
+
+def kinds(bench: Bench) -> dict[str, Corpus]:
+    tokenizer = bench.base.checkpoint.tokenizer
+    return {
+        "test text": bench.text,
+        "code": builtin.code(tokenizer, "test"),
+        "technical prose": builtin.technical_prose(tokenizer),
+    }
+
+
+def _windows(corpus: Corpus, length: int, count: int) -> list[Batch]:
+    corpus.require(length, "a drift window")
+    return [cut_window(corpus, int((at + 0.5) / count * (len(corpus) - length)), length) for at in range(count)]
+
+
+@dataclass(frozen=True)
+class Answers:
+    rows: list[Batch]
+    """Each prompt and its greedy answer, which alone is scored."""
+    stops: int
+
+
+def _answers(subject: Subject, bench: Bench) -> Answers:
+    tokenizer = bench.base.checkpoint.tokenizer
+    asked = [prompts.in_chat(tokenizer, text) for text in prompts.HELD_OUT]
+    length = max(map(len, asked)) + min(CHAT_TOKENS, bench.base.window // 2)
+    written = bench.memo.get(
+        ["answers", VERSION, subject.identity], lambda: continue_all(subject.load(), asked, length).tolist()
+    )
+    enders, rows, stops = turn_enders(tokenizer), [], 0
+    for prompt, ids in zip(asked, written, strict=True):
+        end = next((at for at in range(len(prompt), length) if ids[at] in enders), None)
+        stops += end is not None
+        rows.append(Batch.of(torch.tensor(ids[: (end or length) + 1])))
+        rows[-1].weights[:, : len(prompt)] = 0
+    return Answers(rows, stops)
+
+
+@torch.no_grad()
+def _divergence(model: LanguageModel, base: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
+    """For each scored token: the KL divergence from the base, and the loss above the base's."""
+    columns = batch.weights[0].nonzero()[:, 0].to(model.device)
+    ours, theirs = (each.hidden_states(batch, columns - 1)[0] for each in (model, base))
+    labels, size = batch.ids[0].to(model.device)[columns], chunk_rows(model.config.vocab_size)
+    kl, excess = [], []
+    for own, other, label in zip(ours.split(size), theirs.split(size), labels.split(size), strict=True):
+        expected = base.head(other).log_softmax(-1)
+        gap = expected - model.head(own).log_softmax(-1)
+        kl.append((expected.exp() * gap).sum(-1))
+        excess.append(gap.gather(1, label[:, None])[:, 0])
+    return torch.cat(kl).cpu(), torch.cat(excess).cpu()
+
+
+def _rows(subject: Subject, base: Subject, inputs: dict[str, list[Batch]]) -> list[dict[str, Any]]:
+    model, reference = subject.load(), base.load()
+    model.share_weights(reference)
+    rows = []
+    with console.progress(f"{subject.label}: drift", len(inputs)) as advance:
+        for kind, batches in inputs.items():
+            found = [_divergence(model, reference, batch) for batch in batches]
+            kl, excess = (np.concatenate(each).astype(float) for each in zip(*found, strict=True))
+            row = {"kind": kind, "tokens": len(kl), "kl": float(kl.mean())}
+            row["kl_interval"] = intervals.mean_interval(intervals.block_means(kl))
+            row["ratio"] = intervals.perplexity(float(excess.mean()))
+            rows.append(row | {"interval": intervals.perplexity_interval(intervals.block_means(excess))})
+            advance(len(rows), kind)
+    return rows
+
+
+def measure(subject: Subject, bench: Bench, settings: DriftSettings, length: int) -> Result:
+    short, texts = min(settings.length, bench.base.window), kinds(bench)
+    inputs = {kind: _windows(corpus, short, settings.windows) for kind, corpus in texts.items()}
+    if bench.base.checkpoint.tokenizer.chat_template:
+        usual = _answers(bench.base, bench)
+        inputs[_CHAT] = usual.rows
+    key = ["drift", VERSION, subject.identity, bench.base.identity, short, settings.windows]
+    key += [[corpus.fingerprint, len(corpus)] for corpus in texts.values()]
+    rows = bench.memo.get(key, functools.partial(_rows, subject, bench.base, inputs))
+    figures, failures = [], []
+    for row in rows:
+        kind, kl, ratio = row["kind"], row["kl"], row["ratio"]
+        if kind != _CHAT:
+            figures.append(
+                Figure(f"Short-input perplexity, {kind}", f"{ratio - 1:+.1%}", between(row["interval"], "+.1%", -1))
+            )
+            if ratio > settings.max_perplexity_ratio:
+                failures.append(
+                    f"short-input perplexity on {kind} is {ratio:.3f} times the base's, "
+                    f"above {settings.max_perplexity_ratio:g}"
+                )
+        elif kl > settings.max_chat_kl:
+            failures.append(f"KL from the base on {kind} is {kl:.4f}, above {settings.max_chat_kl:g}")
+    figures += [
+        Figure(f"KL from the base, {r['kind']}", f"{r['kl']:.4f}", between(r["kl_interval"], ".4f")) for r in rows
+    ]
+    if _CHAT in inputs:
+        stops, asked = _answers(subject, bench).stops, len(usual.rows)
+        rows = [*rows[:-1], rows[-1] | {"prompts": asked, "stops": stops, "base_stops": usual.stops}]
+        figures.append(Figure("Answers that end their turn in time", f"{stops}/{asked}"))
+        if stops < int(_ENOUGH_STOPS * usual.stops + 0.5):
+            failures.append(f"it ends {stops} of {asked} turns, and the base ends {usual.stops}")
+    return Result("drift", [row | {"length": short} for row in rows], figures, failures)

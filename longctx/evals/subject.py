@@ -1,0 +1,55 @@
+"""What is measured, and what it is measured against."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.data.corpus import Corpus
+from longctx.model.language import LanguageModel
+from longctx.model.spec import geometry_of
+from longctx.rope import baselines
+from longctx.runtime import devices
+from longctx.store.checkpoint import Checkpoint
+from longctx.store.memo import Memo
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model as it would be served: under one set of factors at every length."""
+
+    label: str
+    checkpoint: Checkpoint
+    runtime: RuntimeSettings
+    crops: bool = False
+    """Given more than its window, it reads only the end."""
+
+    @property
+    def window(self) -> int:
+        return self.checkpoint.manifest.window
+
+    @property
+    def identity(self) -> list[Any]:
+        factors = self.checkpoint.manifest.factors
+        return [self.checkpoint.digest, factors and factors.to_dict(), devices.precision(self.runtime)]
+
+    def load(self) -> LanguageModel:
+        return self.checkpoint.load(self.runtime)
+
+    def within(self, window: int) -> Self:
+        return replace(
+            self, checkpoint=replace(self.checkpoint, manifest=replace(self.checkpoint.manifest, window=window))
+        )
+
+    def under_yarn(self, target: int) -> Self:
+        factors = baselines.closed_forms(geometry_of(self.checkpoint.config), target)["YaRN"]
+        manifest = replace(self.checkpoint.manifest, window=target, factors=factors)
+        return replace(self, label="YaRN", checkpoint=replace(self.checkpoint, manifest=manifest), crops=False)
+
+
+@dataclass(frozen=True)
+class Bench:
+    base: Subject
+    text: Corpus
+    """Held-out text."""
+    seed: int
+    memo: Memo

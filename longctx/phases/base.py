@@ -1,0 +1,83 @@
+"""The model that a run starts from: known by its config and tokenizer before any weights exist."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from longctx.config.schema import Recipe
+from longctx.data.sources import open_source
+from longctx.data.tokenizer import train_tokenizer
+from longctx.errors import LongctxError
+from longctx.model import build, surgery
+from longctx.model.spec import ModelSpec, geometry_of
+from longctx.store.checkpoint import Checkpoint, Manifest, load_tokenizer
+
+
+@dataclass(frozen=True)
+class Base:
+    recipe: Recipe
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    window: int
+    original_window: int
+    """Less than `window` if the adopted model is itself a longctx extension."""
+    adopted: Checkpoint | None = None
+
+    @classmethod
+    def new(cls, recipe: Recipe) -> Self:
+        settings = recipe.model
+        build.new_config(settings)  # a bad key is refused before any text is read
+        if settings.drop_layers or settings.kv_heads or settings.continue_pretraining:
+            raise LongctxError(
+                "model.drop_layers, kv_heads and continue_pretraining need a model to start from: --model."
+            )
+        if settings.tokenizer:
+            tokenizer = load_tokenizer(settings.tokenizer)
+        else:
+            splits = open_source(recipe.data)
+            documents = itertools.chain.from_iterable(
+                split.documents() for role, split in splits.items() if role == "train"
+            )
+            tokenizer = train_tokenizer(documents, settings.vocab_size)
+        config = surgery.reshaped_config(build.new_config(settings, tokenizer), settings)
+        window = config.max_position_embeddings
+        return cls(recipe, config, tokenizer, window, window)
+
+    @classmethod
+    def adopt(cls, recipe: Recipe, source: str) -> Self:
+        checkpoint = Checkpoint.open(source, recipe.model.window)
+        config, manifest = surgery.reshaped_config(checkpoint.config, recipe.model), checkpoint.manifest
+        tokenizer = load_tokenizer(recipe.model.tokenizer or source)
+        original = getattr(config, "max_position_embeddings", None) or manifest.base_window
+        return cls(recipe, config, tokenizer, manifest.window if manifest.factors else original, original, checkpoint)
+
+    @classmethod
+    def pretrained(cls, recipe: Recipe, checkpoint: Checkpoint) -> Self:
+        """A run's finished first stage. The original model need no longer be at hand."""
+        manifest = checkpoint.manifest
+        return cls(recipe, checkpoint.config, checkpoint.tokenizer, manifest.window, manifest.base_window, checkpoint)
+
+    def weights(self, dtype: torch.dtype | str = torch.float32) -> PreTrainedModel:
+        if self.adopted is None:
+            return build.new_model(self.config, self.recipe.seed)
+        model = surgery.reshaped(self.adopted.weights(dtype), self.recipe.model)
+        surgery.grow_embeddings(model, len(self.tokenizer), self.recipe.seed)
+        return model
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.adopted.manifest if self.adopted else Manifest("pretrain", self.window, self.window)
+
+
+def check_extension(config: PreTrainedConfig, window: int, target: int) -> None:
+    geometry_of(config)
+    if (reach := ModelSpec.of(config).reach) and reach < target:
+        raise LongctxError(
+            f"Every layer of this model has a sliding window of {reach:,} tokens, so no factor can extend its reach. "
+            "To remove that window and extend from its length, use --set model.widen_window=true."
+        )
+    if target <= window:
+        raise LongctxError(f"The target, {target:,}, is not above the model's window of {window:,}.")

@@ -1,0 +1,96 @@
+"""Distillation: the base as the teacher, the lessons and the mixers wired to `longctx.train`."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from longctx.config import tables
+from longctx.config.sections.train import USUAL_STEPS
+from longctx.config.suites import load_suite
+from longctx.data import builtin, prompts
+from longctx.data.drills import Drills
+from longctx.data.lessons import Lessons
+from longctx.errors import LongctxError
+from longctx.evals import reading
+from longctx.model.language import LanguageModel
+from longctx.model.sample import continue_all
+from longctx.model.spec import ModelSpec
+from longctx.phases.base import Base
+from longctx.phases.workspace import Workspace
+from longctx.rope.factors import RopeFactors
+from longctx.runtime import console, devices, processes
+from longctx.store.checkpoint import Checkpoint
+from longctx.store.folder import STATE
+from longctx.store.memo import Memo
+from longctx.train.distil import Distillation
+from longctx.train.loop import optimise
+
+NO_SAMPLES = np.zeros((0, 1), np.int64)
+
+
+def lessons_for(work: Workspace, base_window: int, window: int, samples: np.ndarray = NO_SAMPLES) -> Lessons:
+    reserved = [*reading.NAMES, *(name for suite in tables.bundled_names("eval") for name in load_suite(suite).names)]
+    drills, code = Drills(work.tokenizer, reserved), builtin.code(work.tokenizer, "train")
+    settings = work.settings.train
+    return Lessons(work.splits.train, code, samples, work.tokenizer, drills, settings, work.seed, base_window, window)
+
+
+def check(work: Workspace, base: Base, window: int) -> None:
+    settings = work.settings.train
+    if not ModelSpec.of(base.config).layerwise:
+        raise LongctxError(f"distil cannot train the recurrent layers of {base.config.model_type}. Use --recipe adopt.")
+    if devices.shards_weights() or devices.precision(work.recipe.runtime) == "fp16" or work.recipe.runtime.compile:
+        raise LongctxError("distil runs on one device or under DDP, in fp32 or bf16, and without runtime.compile.")
+    if settings.window == "full":
+        raise LongctxError("distil needs skips, so that the base can read each row. Set train.window to weighted.")
+    if settings.batch_rows < processes.count():
+        raise LongctxError(
+            f"{work.stage} has batch_rows={settings.batch_rows}, too few for {processes.count()} processes."
+        )
+    lessons = lessons_for(work, base.window, window)
+    for corpus in (lessons.text, lessons.code, work.splits.validation):
+        corpus.require(lessons.length, "a training window")
+
+
+def _samples(work: Workspace, teacher: LanguageModel) -> np.ndarray:
+    """Text by the base itself, written once a run. It covers what the base knows and the user's data does not."""
+    settings, seed = work.settings.train.distil, work.recipe.seed
+    if not (settings.sample_rows and settings.sample_share):
+        return NO_SAMPLES
+    length = min(settings.sample_tokens, work.base.manifest.window)
+
+    def write() -> list[list[int]]:
+        console.say(f"{work.stage}: the base writes {settings.sample_rows} texts to learn from")
+        openings = prompts.for_training(work.tokenizer, settings.sample_rows)
+        return continue_all(teacher, openings, length, seed).tolist()
+
+    return np.array(
+        Memo(work.folder.parent).get(["samples", work.base.digest, settings.sample_rows, length, seed], write)
+    )
+
+
+def objective_for(work: Workspace, student: LanguageModel, teacher: LanguageModel, lessons: Lessons) -> Distillation:
+    settings = work.settings.train
+    held_out = replace(lessons, text=work.splits.validation, seed=work.recipe.seed, samples=NO_SAMPLES)
+    by_tokens = settings.tokens and math.ceil(settings.tokens / (2 * lessons.length * settings.batch_rows))
+    return Distillation(student, teacher, lessons, held_out, by_tokens or settings.steps or USUAL_STEPS)
+
+
+def train(work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
+    runtime = work.recipe.runtime
+    teacher, student = work.base.load(runtime), parent.load(runtime)
+    student.share_weights(teacher)
+    student.install(factors)
+    lessons = lessons_for(work, work.base.manifest.window, window, _samples(work, teacher))
+    objective = objective_for(work, student, teacher, lessons)
+    mixers = objective.module
+    console.say(f"{work.stage}: distilling into the queries and keys for up to {len(objective):,} steps")
+    with mixers.attached(student.model):
+        optimise(objective, work.settings.train, runtime, work.folder / STATE, work.metrics, work.recipe.seed)
+    del objective, student, teacher
+    model = parent.weights(torch.float32)
+    mixers.merge_into(model)
+    return model

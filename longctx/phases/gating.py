@@ -1,0 +1,153 @@
+"""A stage's gate. It loads the checkpoint back from disk and tests it at true length."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from longctx.config import tables
+from longctx.config.sections.gate import GateSettings
+from longctx.config.stage import PRETRAIN
+from longctx.config.suites import Suite, load_suite
+from longctx.data import builtin
+from longctx.evals import measurements, reading, retrieval
+from longctx.evals.result import Result
+from longctx.evals.retrieval import Examiner, Trial
+from longctx.evals.subject import Bench, Subject
+from longctx.model.decode import Decoder
+from longctx.phases.base import Base
+from longctx.phases.workspace import Workspace
+from longctx.runtime import console, devices, processes
+from longctx.store.folder import read_search
+from longctx.store.memo import Memo
+from longctx.store.verdict import Verdict
+
+PerplexityCheck = tuple[Mapping[str, Callable[[], float]], Callable[[dict[str, float]], list[str]]]
+"""Perplexities to measure, and what names the failures among them."""
+
+
+def examination(work: Workspace, settings: GateSettings, window: int) -> tuple[Examiner, list[Trial]]:
+    prompter = work.prompter(settings)
+    examiner = Examiner(prompter, work.recipe.seed, work.splits.test if settings.haystack == "text" else None)
+    lengths = [window, *(length for length in settings.lengths if length < window)]
+    trials = retrieval.plan_trials(prompter.suite, lengths, settings.trials)
+    examiner.prompt(trials[0])  # the shortest: raises if the wording does not fit
+    return examiner, trials
+
+
+def check(work: Workspace, base: Base, window: int) -> None:
+    settings = work.settings.gate
+    examination(work, settings, window)
+    if settings.recall.enabled or settings.far_loss.enabled:
+        for length in (base.window, window):
+            reading.set_paper(work.tokenizer, work.splits.test, length, work.recipe.seed, 0)
+    if settings.drift.enabled:
+        for corpus in (work.splits.test, builtin.code(work.tokenizer, "test"), builtin.technical_prose(work.tokenizer)):
+            corpus.require(min(settings.drift.length, base.window), "a drift window")
+
+
+def _weakenings(settings: Any, suite: Suite, results: list[dict[str, Any]], min_accuracy: float) -> list[str]:
+    """Each way in which this gate asks less than the standard one, whether the recipe or a suite's file set it."""
+    standard = load_suite(suite.name if suite.name in tables.bundled_names("eval") else "passkey")
+    found = [f"an accuracy of {min_accuracy:g}, not {standard.min_accuracy:g}"] * (min_accuracy < standard.min_accuracy)
+    for row in results:
+        if row["trials"] < (usual := standard.trials_at(row["length"])):
+            found.append(f"{row['trials']} of {usual} trials at {row['length']:,}")
+    if suite.depths[0] > standard.depths[0] or suite.depths[1] < standard.depths[1]:
+        found.append(f"depths of {suite.depths[0]:g} to {suite.depths[1]:g} only")
+    sizes = ("digits", "keys", "values", "queries", "spare_tokens", "control_trials")
+    found += [f"{key} = {getattr(suite, key)}" for key in sizes if getattr(suite, key) < getattr(standard, key)]
+    prefixes = tuple(f"gate.{name}." for name in measurements.enabled(settings.gate))
+    defaults = tables.flatten(type(settings)().model_dump())
+    for key, value in tables.flatten(settings.model_dump()).items():
+        is_ceiling = key.rpartition(".")[2].startswith("max_")
+        if key.startswith((*prefixes, "max_", "perplexity_")) and not isinstance(value, bool):
+            replaced = key == "perplexity_windows" and settings.gate.drift.enabled
+            if not replaced and (value > defaults[key] if is_ceiling else value < defaults[key]):
+                found.append(f"{key} = {value:g}, not {defaults[key]:g}")
+    return found
+
+
+def _notes(work: Workspace, suite: Suite, results: list[dict[str, Any]], min_accuracy: float) -> list[str]:
+    notes = []
+    if effective := retrieval.effective_length(results):
+        notes.append(f"The effective length of {work.stage} on {suite.name} is {effective:,} tokens.")
+    if work.checkpoint.manifest.trained_on_retrieval:
+        notes.append("The model was trained on retrieval examples in this wording, with other keys and text.")
+    if weakenings := _weakenings(work.settings, suite, results, min_accuracy):
+        notes.append(f"The gate of {work.stage} was weaker than the standard: {'; '.join(weakenings)}.")
+    base = Verdict.read(work.folder.parent / PRETRAIN.name) if work.stage != PRETRAIN else None
+    if base and base.failures:
+        notes.append(f"The base itself fails in its own window ({base.summary()}), before any extension.")
+    return notes
+
+
+def _against_the_base(work: Workspace, after_round: Callable[[], None]) -> list[Result]:
+    settings, runtime = work.settings.gate, work.recipe.runtime
+    if not (names := measurements.enabled(settings)):
+        return []
+    subject = Subject(work.stage.name, work.checkpoint, runtime)
+    memo = Memo(work.folder.parent, after_round)
+    bench = Bench(Subject("base", work.base, runtime), work.splits.test, work.recipe.seed, memo)
+    return [measurements.measure(name, subject, bench, settings, subject.window) for name in names]
+
+
+def gate(
+    work: Workspace, *, gated: bool = True, trained_on: str | None = None, perplexities: PerplexityCheck | None = None
+) -> Verdict:
+    """Run the suite, and any other measurements that the stage's `gate` table turns on."""
+    checkpoint, settings = work.checkpoint, work.settings.gate
+    window = checkpoint.manifest.window
+    examiner, trials = examination(work, settings, window)
+    suite = examiner.prompter.suite
+    tests = ", ".join([suite.name, *measurements.enabled(settings)])
+    console.say(f"{work.stage}: {'gate' if gated else 'measuring'}, {tests} at a true {window:,}")
+    with work.snapshots("gate").resumed() as snapshots:
+        progress = snapshots.progress
+        if progress.state.get("checkpoint") != checkpoint.digest:  # trials of other weights prove nothing
+            progress.state = {"checkpoint": checkpoint.digest, "trials": [], "perplexity": {}}
+        done, measured = progress.state["trials"], progress.state["perplexity"]
+
+        def after_round() -> None:
+            progress.step += 1
+            snapshots.safe_point()
+
+        for name, measure in perplexities[0].items() if perplexities else ():
+            if name not in measured:
+                measured[name] = measure()
+                after_round()
+        others = _against_the_base(work, after_round)
+        examiner.run_all(Decoder(checkpoint.load(work.recipe.runtime)), trials, done, after_round)
+        snapshots.save()
+    results, control = retrieval.tally(done)
+    work.metrics.rewind("gate", -1)
+    for row in results:
+        work.metrics.log("gate", row["length"], {"accuracy": row["accuracy"]})
+    min_accuracy = suite.min_accuracy if settings.min_accuracy is None else settings.min_accuracy
+    failures = retrieval.failures(results, control, min_accuracy)
+    failures += perplexities[1](measured) if perplexities else []
+    searched = read_search(work.folder)
+    windows = {"search": searched and searched["windows"]["fit"], "train": trained_on, "gate": "full"}
+    verdict = Verdict(
+        stage=work.stage.name,
+        checkpoint_digest=checkpoint.digest,
+        window=window,
+        suite=suite.name,
+        suite_version=suite.version,
+        haystack=settings.haystack,
+        min_accuracy=min_accuracy,
+        results=results,
+        control=control,
+        trials=done,
+        failures=[*failures, *(failure for result in others for failure in result.failures)],
+        gated=gated,
+        notes=[*_notes(work, suite, results, min_accuracy), *(note for result in others for note in result.notes)],
+        windows={phase: kind for phase, kind in windows.items() if kind},
+        perplexity=measured,
+        seconds=round(time.monotonic() - work.started, 1),
+        peak_memory_gib=devices.usage()["peak_memory_gib"],
+        finished=time.time(),
+        measurements=[asdict(result) for result in others],
+    )
+    processes.on_main(lambda: verdict.write(work.folder))
+    return verdict

@@ -1,0 +1,111 @@
+"""How long this machine takes over the things that a run is made of, from a few seconds of each."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from longctx.batch import Batch
+from longctx.model.cache import KeyValues
+from longctx.model.language import LanguageModel
+from longctx.model.sample import continue_all
+from longctx.phases import distilling
+from longctx.phases.base import Base
+from longctx.phases.workspace import Workspace
+from longctx.runtime import devices, processes
+from longctx.train import distil
+
+_LAYERS_TIMED = 2
+_TOKENS_TIMED = 4
+_STEPS_TIMED = 2
+_DRILLS_MEASURED = 40
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = perf_counter()
+    work()
+    if devices.on_gpu():
+        torch.cuda.synchronize()
+    return perf_counter() - started
+
+
+@dataclass(frozen=True)
+class Pace:
+    """In seconds."""
+
+    load: float
+    per_token: float
+    per_pair: float
+    """A prefill of n tokens takes `per_token * n + per_pair * n**2`."""
+    head: float
+    """The output head and the loss, for one token."""
+    decode: float
+    """One new token at the longest length."""
+    sample: float
+    """One new token in each of the texts that the base writes."""
+    step: float
+
+    def prefill(self, length: float, after: float = 0) -> float:
+        """Of the tokens from `after` on, the earlier ones being cached."""
+        return self.per_token * (length - after) + self.per_pair * (length**2 - after**2)
+
+
+@torch.no_grad()
+def _layers(model: LanguageModel, length: int) -> tuple[float, float]:
+    """A prefill, and one more token after it: a few layers at true length, scaled up to them all."""
+    stack = model.stack
+    assert stack is not None
+    seconds = np.zeros(2)
+    batch = Batch.of(torch.arange(length) % model.config.vocab_size).to(model.device)
+    last = batch.map(lambda tensor: tensor[:, -1:])
+    caches = [KeyValues(length + 1, window) for window in stack.windows]
+    for window in set(stack.windows):
+        alike = [index for index, each in enumerate(stack.windows) if each == window]
+        for index in (timed := alike[:_LAYERS_TIMED]):
+            for at, rows in enumerate((batch, last)):
+                with model.running(length):
+                    arguments = (stack.embed(rows.ids), rows, model.call_for(rows), range(index, index + 1))
+                    taken = _seconds(functools.partial(stack.run, *arguments, caches=caches))
+                seconds[at] += taken * len(alike) / len(timed)
+    return float(seconds[0]), float(seconds[1])
+
+
+def _step(work: Workspace, model: LanguageModel, base: Base, window: int) -> float:
+    """A step's parts, timed apart, since the first steps have no earlier rows to replay."""
+    settings, lessons = work.settings.train, distilling.lessons_for(work, base.window, window)
+    objective = distilling.objective_for(work, model, model, lessons)
+    rows, records = [lessons.lesson(number) for number in range(_STEPS_TIMED)], []
+    teacher = _seconds(lambda: records.append(distil.record(model, rows[1].teacher)))
+    with objective.module.attached(model.model):
+        objective.module.train_only(objective.module.part("transfer"))
+        transfer = _seconds(lambda: distil.transfer_loss(model, rows[1].student, records[0], 1))
+        drills = _seconds(lambda: [objective.drill(step) for step in range(_STEPS_TIMED)])
+    update = _seconds(objective.optimizer().step) / 2  # most steps keep the last one's preconditioner
+    # Drills differ in length, so the timed ones are scaled to the usual length.
+    lengths = [lessons.drill(number).length for number in range(_DRILLS_MEASURED)]
+    drill = drills / _STEPS_TIMED * float(np.mean(lengths) / np.mean(lengths[:_STEPS_TIMED]))
+    own_rows = math.ceil(settings.batch_rows / processes.count())
+    return own_rows * (teacher + (1 + settings.distil.replays) * transfer) + drill + update
+
+
+def measure_pace(work: Workspace, base: Base, window: int) -> Pace:
+    started = perf_counter()
+    assert base.adopted is not None
+    model = base.adopted.load(work.recipe.runtime)
+    load = perf_counter() - started
+    short = min(base.window, window // 2)
+    _layers(model, short)  # the first pass is slowed by reading the weights
+    (near, _), (far, decode) = _layers(model, short), _layers(model, window)
+    per_pair = max((far / window - near / short) / (window - short), 0)
+    features = torch.ones(256, model.config.hidden_size, device=model.device)
+    with torch.no_grad():
+        head = min(_seconds(lambda: model.head(features).log_softmax(-1)) for _ in range(2)) / len(features)
+        decode += _seconds(lambda: model.head(features[:1]))
+    openings = [np.zeros(1, np.int64)] * max(work.settings.train.distil.sample_rows, 1)
+    sample = _seconds(lambda: continue_all(model, openings, 1 + _TOKENS_TIMED, 0)) / _TOKENS_TIMED
+    step = _step(work, model, base, window)
+    return Pace(load, far / window - per_pair * window, per_pair, head, decode, sample, step)

@@ -1,0 +1,126 @@
+"""Next-token training: the model, the mixture and validation wired to `longctx.train`."""
+
+from collections.abc import Callable
+
+import torch
+from accelerate.utils import broadcast
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from longctx.batch import Batch
+from longctx.config.sections.gate import GateSettings
+from longctx.config.sections.train import TrainSettings
+from longctx.data.corpus import Corpus
+from longctx.data.mixture import Mixture
+from longctx.errors import LongctxError
+from longctx.evals import intervals
+from longctx.model import build
+from longctx.model.language import LanguageModel, Scores
+from longctx.model.spec import ModelSpec
+from longctx.phases.base import Base
+from longctx.phases.workspace import Workspace
+from longctx.rope.factors import RopeFactors
+from longctx.runtime import console, devices, processes
+from longctx.store.checkpoint import Checkpoint
+from longctx.store.folder import STATE
+from longctx.train import next_token
+from longctx.train.next_token import Validate
+from longctx.train.parameters import choose_trainable, merged, require_peft
+from longctx.train.step import micro_batches
+
+
+def mixture_for(
+    work: Workspace,
+    settings: TrainSettings,
+    gate: GateSettings,
+    base_window: int,
+    target: int | None,
+    chat: Corpus | None = None,
+) -> Mixture:
+    return Mixture(work.splits.train, work.prompter(gate), settings, work.seed, base_window, target, chat)
+
+
+def check_training(work: Workspace, mixture: Mixture, config: PreTrainedConfig) -> None:
+    """Refuse now what would otherwise fail, or be quietly ignored, once training has begun."""
+    settings = mixture.settings
+    spec = ModelSpec.of(config)
+    if settings.lora_rank:
+        require_peft()
+    if settings.carry_windows > 1 and not spec.recurrent:
+        raise LongctxError(f"carry_windows needs a recurrent model, and {config.model_type} has no state to carry.")
+    if settings.carry_windows > 1 and (mixture.target or len(settings.lengths) > 1):
+        raise LongctxError("carry_windows works in pretraining, at one length.")
+    if settings.isolate_documents and not spec.layerwise:
+        raise LongctxError(f"isolate_documents does not work in {config.model_type} models.")
+    if devices.context_parallel_size() > 1:
+        needs_mask = {
+            "weighted skips": mixture.window_kind == "weighted",
+            "isolate_documents": settings.isolate_documents,
+            "sliding-window layers": any(spec.windows),
+            f"{config.model_type} models": not spec.layerwise,
+        }
+        for name in filter(needs_mask.__getitem__, needs_mask):
+            raise LongctxError(f"Context parallelism can only do plain causal attention, so it cannot run {name}.")
+    if settings.batch_rows < (replicas := processes.count() // devices.context_parallel_size()):
+        raise LongctxError(f"{work.stage} has batch_rows={settings.batch_rows}, too few for {replicas} processes.")
+    mixture.check(work.splits.validation)
+
+
+def validator(text: list[Batch], needles: list[Batch], max_tokens: int) -> Validate:
+    def validate(score: Callable[[Batch], Scores]) -> dict[str, float]:
+        nll = correct = count = right = 0.0
+        for batch in micro_batches(text, max_tokens):
+            scores = score(batch)
+            nll, correct = nll + float(scores.nll.double().sum()), correct + float(scores.correct.sum())
+            count += float(batch.weights.count_nonzero())
+        for batch in micro_batches(needles, max_tokens):
+            right += float((score(batch).correct.cpu() | ~batch.answer).all(1).sum())
+        loss = nll / max(count, 1)
+        figures = {"validation_loss": loss, "validation_perplexity": intervals.perplexity(loss)}
+        figures["validation_token_accuracy"] = correct / max(count, 1)
+        return figures | ({"passkey_accuracy": right / len(needles)} if needles else {})
+
+    return validate
+
+
+def fit(
+    work: Workspace,
+    start: Callable[[], PreTrainedModel],
+    mixture: Mixture,
+    factors: RopeFactors | None = None,
+    chat_validation: Corpus | None = None,
+) -> PreTrainedModel:
+    """Train the fp32 model that `start` builds, under `factors`, and return it with any adapters merged."""
+    settings, runtime, seed = mixture.settings, work.recipe.runtime, work.recipe.seed
+    stock = start()
+    total, inner = build.parameter_counts(stock)
+    console.say(
+        f"{work.stage}: training {total:,} parameters ({inner:,} without embeddings) for {len(mixture):,} steps of "
+        f"up to {mixture.slot_tokens * settings.batch_rows:,} tokens on {mixture.window_kind} windows"
+    )
+    model = LanguageModel(stock, runtime)
+    adapters = choose_trainable(stock, settings, seed)
+    if factors:
+        model.install(factors)
+    if settings.carry_windows > 1:
+        model.carry_window = max(mixture.lengths) // settings.carry_windows
+    validate = validator(*mixture.validation(work.splits.validation, chat_validation), runtime.micro_batch_tokens)
+    gathered = next_token.train(model, mixture, settings, validate, work.folder / STATE, work.metrics, seed)
+    if gathered is not None:  # FSDP left shards in `stock`, and gave the whole to the first process alone
+        del model
+        stock = start()
+        adapters = choose_trainable(stock, settings, seed)
+        for name, tensor in stock.state_dict().items():
+            whole = gathered[f"model.{name}"] if processes.is_main() else tensor
+            tensor.copy_(broadcast(whole.to(devices.device(), tensor.dtype)))
+    stock.zero_grad()
+    return merged(stock, adapters).to(torch.device("cpu"))
+
+
+def check(work: Workspace, base: Base, window: int) -> None:
+    mixture = mixture_for(work, work.settings.train, work.settings.gate, base.original_window, window)
+    check_training(work, mixture, base.config)
+
+
+def train(work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
+    mixture = mixture_for(work, work.settings.train, work.settings.gate, parent.manifest.base_window, window)
+    return fit(work, lambda: parent.weights(torch.float32), mixture, factors)

@@ -1,0 +1,174 @@
+"""Each stage's memory and compute from the model's config alone, and what would make it fit."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from longctx.config import recipes, tables
+from longctx.config.schema import Recipe
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.config.stage import PRETRAIN, Stage
+from longctx.errors import LongctxError
+from longctx.model.budget import Budget, Hardware, Phase
+from longctx.runner.request import Request
+from longctx.runtime import devices
+from longctx.runtime.devices import GIB
+
+_SURELY_TOO_LARGE = 1.2
+_HOPELESS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An estimate for one device. Memory is in GiB."""
+
+    memory_gib: float
+    phases: list[tuple[str, Phase]]
+    advice: list[str] = field(default_factory=list)
+    savings: list[str] = field(default_factory=list)
+    """Every `--set` that would lower the peak."""
+
+    @property
+    def peak_gib(self) -> float:
+        return max(phase.peak for _, phase in self.phases) / GIB
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_gib <= self.memory_gib
+
+    def to_dict(self) -> dict[str, Any]:
+        rows: list[dict[str, Any]] = [
+            {"stage": stage, "phase": phase.name, "peak_gib": round(phase.peak / GIB, 3), "flops": phase.flops}
+            | {"parts": {part: round(size / GIB, 3) for part, size in phase.parts.items()}}
+            for stage, phase in self.phases
+        ]
+        worst = max(rows, key=lambda row: row["peak_gib"])
+        summary = {"fits": self.fits, "peak_gib": worst["peak_gib"], "parts": worst["parts"], "advice": self.advice}
+        return summary | {"memory_gib": round(self.memory_gib, 2), "estimate": True, "stages": rows}
+
+    def describe(self) -> str:
+        parts = list(self.phases[0][1].parts)
+        lines = [
+            f"{'Estimate, GiB':<23}" + "".join(f"{name:>{len(name) + 2}}" for name in [*parts, "  peak", "  TFLOP"])
+        ]
+        for stage, phase in self.phases:
+            cells = "".join(f"{phase.parts[name] / GIB:>{len(name) + 2}.2f}" for name in parts)
+            lines.append(f"{stage + ' ' + phase.name:<23}{cells}{phase.peak / GIB:>8.2f}{phase.flops / 1e12:>9.3g}")
+        verb = "fits" if self.fits else "does not fit"
+        return "\n".join(
+            [*lines, f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.", *self.advice]
+        )
+
+
+def _phases(recipe: Recipe, budget: Budget, stages: Sequence[Stage], window: int) -> Iterator[tuple[str, Phase]]:
+    budget, base_window = replace(budget, runtime=recipe.runtime), budget.base_window(recipe.model.window)
+    for stage in stages:
+        first = stage == PRETRAIN
+        length = stage.target or (base_window if first else window)
+        settings = stage.settings(recipe)
+        if "search" in stage.phases and getattr(settings, "short_set", True):
+            yield stage.name, budget.search(settings.search, stage.target or base_window)
+        if recipe.model.pretrains if first else getattr(settings, "finetune", True):
+            span = None if first else length
+            yield stage.name, budget.training(settings.train, base_window, span, recipe.data.train_tokens)
+        yield stage.name, budget.gate(length, settings.gate.trials or 20)
+
+
+def _remedies(stages: Sequence[Stage], hardware: Hardware) -> list[dict[str, Any]]:
+    """Those that leave the result as it is come first."""
+    kinds = list(dict.fromkeys(stage.kind for stage in stages))
+    offloads = [{"runtime.offload_cache": True}, {"runtime.offload_activations": True}] if hardware.gpu else []
+    return [
+        {"runtime.checkpointing": True},
+        {"runtime.micro_batch_tokens": 512},
+        {"runtime.mlp_tile": 4096},
+        *offloads,
+        {f"{kind}.train.lora_rank": 16 for kind in kinds if kind != "pretrain"},
+        {f"{kind}.train.window": "weighted" for kind in kinds if kind != "pretrain"}
+        | {"extend.search.window": "weighted"},
+    ]
+
+
+def _flags(changes: Sequence[dict[str, Any]]) -> list[str]:
+    return [f"--set {key}={str(value).lower()}" for change in changes for key, value in change.items()]
+
+
+def estimate(
+    recipe: Recipe, config: PreTrainedConfig, stages: Sequence[Stage], window: int, hardware: Hardware | None = None
+) -> Plan:
+    hardware = hardware or Hardware.here(recipe.runtime)
+    budget = Budget.of(config, recipe.runtime, hardware)
+
+    def under(changes: Sequence[dict[str, Any]]) -> Plan:
+        table = functools.reduce(recipes.apply_overrides, changes, recipe.model_dump(exclude_unset=True))
+        return Plan(
+            hardware.memory / GIB, list(_phases(tables.validate(Recipe, table, "Recipe"), budget, stages, window))
+        )
+
+    def total(plan: Plan) -> float:
+        return sum(phase.peak for _, phase in plan.phases)
+
+    plan, remedies = under([]), _remedies(stages, hardware)
+    plan = replace(plan, savings=_flags([change for change in remedies if total(under([change])) < total(plan)]))
+    if plan.fits:
+        return plan
+    if not (best := under(remedies)).fits:
+        more = "more devices under FSDP2 (see launch/), a larger one" if hardware.gpu else "more memory"
+        advice = f"No settings make it fit: the estimate stays at {best.peak_gib:.1f} GiB. "
+        advice += f"It needs {more} or a shorter target."
+        return replace(plan, advice=[advice])
+    for change in reversed(remedies.copy()):  # drop each that is not needed, the most intrusive first
+        if under([other for other in remedies if other is not change]).fits:
+            remedies.remove(change)
+    advice = f"By the same estimate it fits, at {under(remedies).peak_gib:.1f} GiB, with: {' '.join(_flags(remedies))}"
+    return replace(plan, advice=[advice])
+
+
+@contextmanager
+def advising(plan: Plan) -> Iterator[None]:
+    """End an out-of-memory error with the plan's advice."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        advice = plan.advice or [
+            f"These lower it: {' '.join(plan.savings)}" if plan.savings else "Try a shorter target."
+        ]
+        raise LongctxError(
+            f"Out of memory; the estimated peak was {plan.peak_gib:.1f} of {plan.memory_gib:.1f} GiB. The last "
+            f"snapshot is intact, and runtime settings may change on a resume. {' '.join(advice)}"
+        ) from error
+
+
+def refuse_hopeless(plan: Plan) -> None:
+    """An estimate can be off, but not by this much."""
+    if plan.peak_gib > _HOPELESS * plan.memory_gib:
+        raise LongctxError(
+            f"This needs about {plan.peak_gib:,.0f} GiB, over the limit of {_HOPELESS} times the {plan.memory_gib:.0f} "
+            f"that there are. {' '.join(plan.advice)}"
+        )
+
+
+def refuse_stray_targets(request: Request, known: Sequence[Stage]) -> None:
+    targets = [stage.target for stage in known if stage.target]
+    for at in request.typed.get("extend", {}).get("at", {}):
+        if int(at) not in targets:
+            raise LongctxError(
+                f"extend.at.{at} has no effect: the targets are {', '.join(map(str, targets)) or 'none'}."
+            )
+
+
+def refuse_oversized(config: PreTrainedConfig, runtime: RuntimeSettings, length: int, decoding: bool) -> None:
+    """An evaluation far beyond the device is refused at once. On a CPU it would be killed without a word."""
+    budget = Budget.of(config, runtime, Hardware.here(runtime))
+    peak, memory = (budget.gate(length, 1) if decoding else budget.scoring(length)).peak, budget.hardware.memory
+    if peak > _SURELY_TOO_LARGE * memory:
+        advice = "a shorter length" + (", or --set runtime.offload_cache=true" if decoding and devices.on_gpu() else "")
+        raise LongctxError(
+            f"{length:,} tokens need about {peak / GIB:.0f} GiB, and there are {memory / GIB:.0f}. Try {advice}."
+        )

@@ -1,0 +1,51 @@
+"""Holding a folder while work goes on in it, and opening a stage's logs."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from longctx import files
+from longctx.config.schema import Recipe
+from longctx.metrics import check_trackers, open_metrics
+from longctx.model import build
+from longctx.phases.workspace import Workspace
+from longctx.runtime import console, devices, processes
+from longctx.store.locks import LOCK, lock
+
+
+def prepare_process(recipe: Recipe) -> None:
+    build.import_packages(recipe.model.imports)
+    check_trackers(recipe.logging)
+    if recipe.runtime.keep_freed_memory:
+        devices.keep_freed_memory()
+    console.say(f"Running on {devices.check(recipe.runtime)}")
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """The first process holds the lock for all. A new folder that nothing was written to is not left behind."""
+    held: list[FileLock] = []
+    is_new = not folder.exists()
+    processes.on_main(lambda: held.append(lock(folder)))
+    try:
+        yield
+    finally:
+        for each in held:
+            if is_new and [path.name for path in folder.glob("*")] == [LOCK]:
+                with suppress(OSError):
+                    files.remove(folder)
+            each.release()
+
+
+@contextmanager
+def logged(work: Workspace, tracker_id: str) -> Iterator[Workspace]:
+    """The workspace with its metrics file and trackers open."""
+    with ExitStack() as stack:
+        if processes.is_main():
+            work = replace(
+                work, metrics=stack.enter_context(open_metrics(work.folder, work.recipe.logging, tracker_id))
+            )
+        yield work

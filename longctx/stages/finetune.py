@@ -1,0 +1,63 @@
+"""Fine-tune on conversations, and check that the long window survived it."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from longctx import files
+from longctx.data.corpus import Corpus
+from longctx.data.mixture import Mixture
+from longctx.data.splits import Splits
+from longctx.errors import LongctxError
+from longctx.phases import gating, training
+from longctx.phases.base import Base
+from longctx.phases.workspace import Workspace
+from longctx.store.checkpoint import Checkpoint
+from longctx.store.verdict import Verdict
+
+
+def _with_template(work: Workspace) -> Workspace:
+    if template := work.recipe.finetune.chat_template:
+        work = replace(work, splits=copy.copy(work.splits))
+        work.splits.tokenizer = copy.deepcopy(work.tokenizer)
+        work.tokenizer.chat_template = files.read_text(Path(template))
+    return work
+
+
+def conversations(work: Workspace) -> Splits:
+    settings = work.recipe.finetune
+    if settings.data is None:
+        raise LongctxError("The finetune stage needs conversations. Name them with --set finetune.data=FILE.")
+    source = {"source": settings.data, "column": settings.column, "subset": None, "split": None}
+    return Splits(work.recipe.data.model_copy(update=source), _with_template(work).tokenizer, chat=True)
+
+
+def texts(work: Workspace) -> list[Corpus]:
+    return [*work.texts(), conversations(work).train]
+
+
+def _mixture(work: Workspace, base_window: int, window: int) -> Mixture:
+    settings, target = work.recipe.finetune, window if window > base_window else None
+    return training.mixture_for(work, settings.train, settings.gate, base_window, target, conversations(work).train)
+
+
+def check(work: Workspace, base: Base, window: int) -> None:
+    work = _with_template(work)
+    mixture = _mixture(work, base.original_window, window)
+    training.check_training(work, mixture, base.config)
+    conversations(work).validation.require(max(mixture.lengths), "a validation window")
+    gating.check(work, base, window)
+
+
+def run(work: Workspace, parent: Checkpoint) -> Verdict:
+    work, before = _with_template(work), parent.manifest
+    mixture = _mixture(work, before.base_window, before.window)
+    if not work.has_checkpoint:
+        held_out = conversations(work).validation
+        model = training.fit(work, lambda: parent.weights(torch.float32), mixture, before.factors, held_out)
+        # The short set was searched for the weights as they were, so it is not carried over.
+        work.save(model, work.manifest(parent, mixture.short_share < 1, short_factors=None))
+        del model
+    return gating.gate(work, trained_on=mixture.window_kind)

@@ -1,0 +1,282 @@
+"""The `distil` recipe, on a tiny random base. It recalls nothing, so these runs' gates ask for nothing."""
+
+import copy
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import LAYERWISE, TEMPLATE, ours, outcome, ramp, rows, stock, tokens
+from torch.testing import assert_close
+
+import longctx
+from longctx.batch import SHARED, Batch
+from longctx.config import tables
+from longctx.config.schema import Recipe
+from longctx.config.sections.data import DataSettings
+from longctx.config.stage import Stage
+from longctx.config.suites import load_suite
+from longctx.data import drills, prompts
+from longctx.data.lessons import shrunk
+from longctx.data.splits import Splits
+from longctx.evals import reading
+from longctx.model.decode import Decoder
+from longctx.model.mixers import Mixers
+from longctx.model.sample import continue_all
+from longctx.phases import distilling, timing
+from longctx.phases.workspace import Workspace
+from longctx.runner import budget
+from longctx.runtime import devices
+from longctx.train.distil import record, transfer_loss
+from longctx.train.loop import optimise
+
+PACE = timing.Pace(load=0.01, per_token=1e-5, per_pair=1e-9, head=1e-6, decode=1e-4, sample=1e-3, step=1.0)
+
+
+def workspace(tmp_path, books, tokenizer, **train):
+    train = {"objective": "distil", "window": "weighted", "batch_rows": 1, "skip_tokens": 96} | train
+    recipe = Recipe(extend={"train": train})
+    return Workspace(Stage("extend", 2048), tmp_path, recipe, Splits(DataSettings(source=str(books)), tokenizer))
+
+
+def shaken(mixers):
+    torch.manual_seed(1)
+    for parameter in mixers.parameters():
+        parameter.data.normal_(std=0.05)
+    return mixers
+
+
+def calibrated(model):
+    mixers = Mixers(model.model)
+    with mixers.calibrating(model.model), torch.no_grad():
+        model.hidden_states(tokens(30, rows=4))
+    return mixers
+
+
+@pytest.mark.parametrize("family", LAYERWISE)
+def test_merged_mixers_compute_what_attached_ones_did(family):
+    base, batch = stock(family), tokens(24)
+    model = ours(base)
+    mixers = shaken(calibrated(model))
+    with mixers.attached(model.model):
+        attached = model.logits(batch)
+    assert not torch.allclose(attached, base(batch.ids).logits, atol=1e-3)
+    mixers.merge_into(base)
+    assert_close(attached, base(batch.ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", LAYERWISE)
+def test_transfer_is_zero_for_the_teacher_itself_and_not_under_factors(family):
+    teacher, student, batch = ours(stock(family), prefill_chunk=8), ours(stock(family)), tokens(24)
+    records = record(teacher.requires_grad_(False), batch)
+    assert transfer_loss(student, batch, records) == pytest.approx(0, abs=1e-9)
+    student.install(ramp(student))
+    assert transfer_loss(student, batch, records) > 1e-4
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_distilling_brings_the_student_back_to_its_teacher(tmp_path, books, tokenizer, precision):
+    work = workspace(tmp_path, books, tokenizer, steps=40, lr=0.02, warmup_steps=2, distil={"drills": 0})
+    base = stock(max_position_embeddings=256, hidden_size=64)
+    teacher, student = (ours(base, precision=precision).requires_grad_(False) for _ in range(2))
+    student.install(ramp(student, top=1.5, scale=1.3))
+    lessons = distilling.lessons_for(work, 256, 512)
+    objective, batch = distilling.objective_for(work, student, teacher, lessons), lessons.lesson(999).student
+
+    def kl():
+        own, expected = (model.logits(batch).log_softmax(-1) for model in (student, teacher))
+        return (expected.exp() * (expected - own)).sum().item()
+
+    before = kl()
+    with objective.module.attached(student.model):
+        optimise(objective, work.settings.train, student.settings)
+        assert kl() < 0.7 * before
+
+
+def test_drills_train_the_upper_layers_alone_and_lower_their_loss(tmp_path, books, tokenizer):
+    work = workspace(tmp_path, books, tokenizer, distil={"drill_from": 0.5, "drills": 3})
+    model = ours(stock(max_position_embeddings=256)).requires_grad_(False)
+    objective = distilling.objective_for(work, model, model, distilling.lessons_for(work, 256, 1024))
+    optimizer, losses = objective.optimizer(), []
+    optimizer.param_groups[1]["lr"] = 0.02
+    with objective.module.attached(model.model):
+        for _ in range(5):
+            losses.append(objective.drill(0)[0])
+            optimizer.step()
+            optimizer.zero_grad()
+    assert losses[-1] < losses[0] - 0.1
+    assert [bool(mixer.drill.any()) for mixer in objective.module.each] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_question_sees_the_text_and_no_other_question(family):
+    model, batch = ours(stock(family)), tokens(20)
+    batch = replace(batch, documents=torch.tensor([[SHARED] * 12 + [0] * 4 + [1] * 4]))
+
+    def last_after_changing(at):
+        ids = batch.ids.clone()
+        ids[0, at] = 0
+        return model.logits(replace(batch, ids=ids))[0, -1]
+
+    assert_close(last_after_changing(14), model.logits(batch)[0, -1])
+    assert not torch.allclose(last_after_changing(2), model.logits(batch)[0, -1], atol=1e-4)
+
+
+@settings(derandomize=True, database=None, max_examples=100, deadline=None)
+@given(st.lists(st.integers(0, 5000), min_size=1, max_size=8), st.integers(0, 3000))
+def test_shrunk_gaps_fill_the_room_and_keep_the_small_ones(gaps, room):
+    small = shrunk(np.array(gaps), room)
+    assert min(room, sum(gaps)) - len(gaps) < small.sum() <= room
+    assert all(new in (old, small.max()) and new <= old for old, new in zip(gaps, small, strict=True))
+
+
+def test_the_teacher_stays_in_its_window_and_drills_reach_the_target(tmp_path, books, tokenizer):
+    lessons = distilling.lessons_for(workspace(tmp_path, books, tokenizer, full_span_share=1), 256, 2048)
+    for number in range(12):
+        lesson, drill = lessons.lesson(number), lessons.drill(number)
+        assert torch.equal(lesson.student.ids, lesson.teacher.ids) and lesson.teacher.positions.max() < 256
+        assert (lesson.student.positions.max() == 2047) == lesson.long == (number % 3 == 2)
+        assert drill.positions.max() == 2047 and torch.equal(drill.weights > 0, drill.answer)
+        context = tokenizer.decode(drill.ids[drill.documents == SHARED])
+        for question in drill.documents[drill.answer].unique():
+            assert tokenizer.decode(drill.ids[drill.answer & (drill.documents == question)])[:-1] in context
+
+
+def phrases(text, size=3):
+    words = re.findall(r"\{\w+\}|[a-z]+", text.lower())
+    found = {tuple(words[at : at + size]) for at in range(len(words) - size + 1)}
+    return {phrase for phrase in found if sum(word[0] != "{" for word in phrase) > 1}
+
+
+def test_no_gates_wording_or_name_appears_in_training(tmp_path, books, tokenizer):
+    suites = [load_suite(name) for name in tables.bundled_names("eval")]
+    fields = ("instruction", "filler", "needle", "link", "question", "answer_prefix")
+    tested = [reading.FACT, reading.QUESTION, *prompts.HELD_OUT, *(getattr(s, key) for s in suites for key in fields)]
+    tested.append("One of the special magic numbers for {name} is: {value}.")  # RULER's
+    forms = [*drills.STATEMENTS, *drills.QUESTIONS]
+    trained = [form.replace("{attribute}", word) for form in forms for word in drills.ATTRIBUTES]
+    trained += [*prompts.REQUESTS, *prompts.OPENINGS]
+    assert not set().union(*map(phrases, tested)) & set().union(*map(phrases, trained))
+    assert not re.search("pass|serial|magic", " ".join(trained).lower())
+
+    names = {*reading.NAMES, *(name for suite in suites for name in suite.names)}
+    wordy = copy.deepcopy(tokenizer)
+    wordy.add_tokens([f"Ġ{name}" for name in [*names, "walrus"]])
+    words = distilling.lessons_for(workspace(tmp_path, books, wordy), 256, 2048).drills.words
+    assert "walrus" in words and not names & set(words)
+    recipe = longctx.load_recipe("distil")
+    assert not recipe.extend.train.plants_needles and not recipe.recover.train.plants_needles
+    assert recipe.extend.search.fitness == "perplexity"
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_next"])
+def test_texts_written_together_equal_those_written_alone(family):
+    model = ours(stock(family)).requires_grad_(False)
+    openings = [tokens(length, seed=length).ids[0].numpy() for length in (3, 9, 5)]
+    for opening, written in zip(openings, continue_all(model, openings, 20).tolist(), strict=True):
+        assert written == [*opening, *Decoder(model)(torch.from_numpy(opening), 20 - len(opening))]
+
+
+def test_a_reading_scores_its_tail_and_is_reused_by_the_next_prompt():
+    model, ids = ours(stock("gemma3_text")), tokens(40).ids[0]
+    decoder = Decoder(model)
+    assert_close(decoder.read(ids[:34], 6, 50), model(Batch.of(ids[:34])).nll[0, -6:])
+    assert decoder(ids, 5, total=50) == Decoder(model)(ids, 5)
+
+
+def test_a_target_chooses_distil_and_runs_every_stage_and_gate(distilled):
+    assert json.loads((distilled / "run.json").read_text())["recipe"] == "distil"
+    stages = longctx.run_status(distilled)
+    assert [stage.name for stage in stages] == ["pretrain", "extend-1536", "recover"]
+    assert [result["name"] for result in stages[-1].verdict.measurements] == ["recall", "far_loss", "drift"]
+    assert not longctx.Checkpoint.open(stages[-1].checkpoint).manifest.trained_on_retrieval
+    before, after = (outcome(distilled, stage)[0] for stage in ("pretrain", "recover"))
+    assert {name.split(".")[-2] for name in before if before[name] != after[name]} == {"q_proj", "k_proj"}
+    snapshot = torch.load(next(distilled.glob("recover/state/train-*/pytorch_model.bin")))
+    assert {name.split(".")[-1] for name in snapshot} == {"transfer", "drill", "whitening"}
+
+
+def test_distil_resumes_exactly(cli, distil_flags, distilled, tmp_path, interrupt):
+    for stop in (("extend-1536", "train", 5), ("recover", "train", 1), ("recover", "gate", 1)):
+        interrupt(*stop)
+        assert cli("run", *distil_flags, "--run-dir", tmp_path / "run").code == 130
+    assert cli("run", "--run-dir", tmp_path / "run").code == 0
+    assert outcome(tmp_path / "run") == outcome(distilled)
+    assert (
+        longctx.run_status(tmp_path / "run")[-1].verdict.measurements
+        == longctx.run_status(distilled)[-1].verdict.measurements
+    )
+
+
+def test_a_model_alone_keeps_adopt_and_points_to_distil(cli, tiny_base, books, tmp_path):
+    done = cli("run", "--model", tiny_base, "--data", books, "--run-dir", tmp_path / "run", "--until", "nothing")
+    assert "Using the adopt recipe" in done.err and "distil" in done.err
+
+
+def test_a_chat_model_learns_from_its_own_answers_and_is_gated_on_others(
+    cli, distil_flags, tiny_base, tokenizer, tmp_path
+):
+    chatty = copy.deepcopy(tokenizer)
+    chatty.chat_template = TEMPLATE
+    chatty.save_pretrained(base := shutil.copytree(tiny_base, tmp_path / "chat"))
+    failed = cli("run", *distil_flags, "--model", base, "--run-dir", tmp_path / "run", "--json")
+    assert failed.code == 3 and "KL from the base on its own answers" in failed.err
+    assert failed.json["stages"][-1]["measurements"][-1]["results"][-1]["prompts"] == len(prompts.HELD_OUT)
+    samples = next(iter(json.loads((tmp_path / "run" / "memo.json").read_text())["entries"].values()))
+    assert all(chatty.decode(row).startswith("<user>") for row in samples)
+
+
+def budgeted(flags):
+    return [flag for flag in flags if ".steps=" not in str(flag)]
+
+
+def test_a_budget_is_planned_once_and_a_failed_gate_can_be_given_more_steps(
+    cli, distil_flags, tmp_path, monkeypatch, interrupt
+):
+    monkeypatch.setattr(budget, "measure_pace", lambda *_: replace(PACE, step=60))
+    run = tmp_path / "run"
+    interrupt("extend-1536", "train", 2)
+    started = cli("run", *budgeted(distil_flags), "--minutes", 14.9, "--run-dir", run)
+    assert "The plan for 14.9 minutes" in started.err and "extend-1536: 7 steps" in started.err
+    monkeypatch.setattr(budget, "measure_pace", None)
+    assert cli("run", "--run-dir", run).code == 0
+    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [7, 3]
+    assert cli("run", "--run-dir", run, "--set", "recover.train.steps=4").code == 0
+    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [7, 4]
+
+
+def test_a_budget_that_cannot_cover_the_gates_is_refused_at_the_start(cli, distil_flags, tmp_path):
+    done = cli("run", *budgeted(distil_flags), "--minutes", 0.001, "--run-dir", tmp_path / "run")
+    assert done.code == 2 and "cannot cover this run" in done.err and "gates alone" in done.err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--recipe adopt --minutes 5", "only the distil recipe"),
+        ("--minutes 0", "minutes"),
+        ("--set extend.train.needle_share=0.5", "never reads it"),
+        ("--set extend.train.window=full", "needs skips"),
+        ("--set extend.search.strategy=genetic", "needs the memetic strategy"),
+    ],
+)
+def test_what_distil_cannot_do_is_refused(cli, tiny_base, books, tmp_path, flags, message):
+    start = ["--model", tiny_base, "--target", "3x", "--data", books, "--run-dir", tmp_path / "run"]
+    done = cli("run", *start, *flags.split())
+    assert done.code == 2 and message in done.err
+
+
+def test_the_precision_that_was_timed_is_recorded_and_kept(cli, distil_flags, tmp_path, monkeypatch, interrupt):
+    monkeypatch.setattr(devices, "_fastest_on_cpu", lambda: "bf16")
+    interrupt("extend-1536", "train", 1)
+    assert "bf16" in cli("run", *distil_flags, "--run-dir", tmp_path / "run").err
+    monkeypatch.setattr(devices, "_fastest_on_cpu", lambda: "fp32")
+    resumed = cli("run", "--run-dir", tmp_path / "run")
+    assert resumed.code == 0 and "; bf16;" in resumed.err
+    assert cli("export", "--ckpt", tmp_path / "run", "--out", tmp_path / "hf").code == 0
