@@ -1,6 +1,6 @@
-"""Kill a run at random moments, fill its disk, and truncate each kind of file that it stores.
+"""Stop a run at random moments by each signal, fill its disk, and truncate each kind of file that it stores.
 
-python benchmarks/faults.py [--kills 30] [--small-disk DIR]
+python benchmarks/faults.py [--kills 200] [--small-disk DIR]
 
 Each case must end in the unbroken run's weights, factors and trials, or in one message with nothing lost.
 DIR is an empty file system of a few megabytes, which is filled for real. Without it, a limit on file size
@@ -32,14 +32,25 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import TINY_RECIPE, prose
 
 SAME = "the unbroken run's result"
+STOPS = {name: signal.Signals[name] for name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")}
+STOPS["A closed stderr"] = signal.SIGPIPE
 
 
-def attempt(run: Path, kill_when: Callable[[], bool] = lambda: False, file_limit: int | None = None) -> tuple[int, str]:
+def attempt(
+    run: Path,
+    kill_when: Callable[[], bool] = lambda: False,
+    file_limit: int | None = None,
+    number: int = signal.SIGKILL,
+) -> tuple[int, str]:
     """Type the command in a forked process, which spares each case the imports. Returns its exit code and output."""
+    reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
+            os.close(reader)
+            os.dup2(writer, 2)
             with Path("log.txt").open("w") as sys.stdout:
-                sys.stderr = sys.stdout
+                if number != signal.SIGPIPE:
+                    sys.stderr = sys.stdout
                 if file_limit:
                     resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
                 main(["run", "--recipe", "tiny.toml", "--data", "books", "--run-dir", str(run)])
@@ -47,10 +58,13 @@ def attempt(run: Path, kill_when: Callable[[], bool] = lambda: False, file_limit
             os._exit(int(stop.code or 0))
         finally:
             os._exit(1)
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        if kill_when():
-            os.kill(child, signal.SIGKILL)
-        time.sleep(0.002)
+    os.close(writer)
+    sent = False
+    with os.fdopen(reader) as stderr:
+        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+            if not sent and (sent := kill_when()):
+                stderr.close() if number == signal.SIGPIPE else os.kill(child, number)
+            time.sleep(0.002)
     return os.waitstatus_to_exitcode(ended[1]), Path("log.txt").read_text()
 
 
@@ -71,13 +85,16 @@ def after_message(code: int, said: str, mend: Callable[[], object], run: Path, e
     return f"one message; once mended, {finish(run, expected)}"
 
 
-def kills(count: int, expected: list, seconds: float) -> list[str]:
-    outcomes, rng, run = [], random.Random(0), Path("killed")
+def kills(number: int, count: int, expected: list, seconds: float) -> list[str]:
+    outcomes, rng, run = [], random.Random(number), Path("killed")
     while len(outcomes) < count:
         shutil.rmtree(run, ignore_errors=True)
         deadline = time.monotonic() + rng.uniform(0, seconds)
-        if attempt(run, lambda: time.monotonic() > deadline)[0] == -signal.SIGKILL:  # noqa: B023
+        code, said = attempt(run, lambda: time.monotonic() > deadline, number=number)  # noqa: B023
+        if code in (-number, 128 + number):
             outcomes.append(finish(run, expected))
+        elif code:
+            outcomes.append(f"WRONG: exit {code}, {said[-300:]}")
     return outcomes
 
 
@@ -118,10 +135,15 @@ def truncations(expected: list) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=30)
+    parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--small-disk", type=lambda text: Path(text).resolve())
     args = parser.parse_args()
-    for module in ("longctx.api.run", "transformers.models.llama.modeling_llama"):
+    for module in (
+        "longctx.api.run",
+        "longctx.stages.recover",
+        "torch._dynamo",
+        "transformers.models.llama.modeling_llama",
+    ):
         importlib.import_module(module)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["LONGCTX_CACHE"] = str(Path("cache").resolve())
@@ -129,11 +151,15 @@ if __name__ == "__main__":
         Path("books").mkdir()
         for index in range(20):
             Path(f"books/{index}.txt").write_text(prose(index, 900))
+        attempt(Path("warm-up"))  # it fills the cache, so that the timed run is as long as the later ones
         started = time.monotonic()
         attempt(Path("unbroken"))
         reference, duration = result(Path("unbroken")), time.monotonic() - started
         cases = {
-            "SIGKILL at a random moment": kills(args.kills, reference, duration),
+            **{
+                f"{name} at a random moment": kills(number, len(range(at, args.kills, len(STOPS))), reference, duration)
+                for at, (name, number) in enumerate(STOPS.items())
+            },
             "Disk full" if args.small_disk else "File size limit": full_disks(args.small_disk, reference),
             "A stored file cut in half": truncations(reference),
         }

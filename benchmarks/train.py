@@ -1,13 +1,15 @@
-"""Tokens a second beside transformers' Trainer: the same model, batches, optimizer, clipping and threads.
+"""Training speed beside stock transformers, on the same rows and threads.
 
-python benchmarks/train.py
+python benchmarks/train.py [--model HuggingFaceTB/SmolLM-135M] [--steps 4] [--only distil|next-token]
 """
 
+import argparse
 import statistics
 import tempfile
 import time
 
 from common import hardware, llama, print_table, random_rows
+from distil_speed import distil_table
 from transformers import PreTrainedConfig, Trainer, TrainingArguments, logging
 from transformers.trainer_callback import PrinterCallback
 
@@ -43,9 +45,7 @@ def trainer_seconds(config: PreTrainedConfig, steps: list[list[Batch]]) -> float
         return time.perf_counter() - started
 
 
-if __name__ == "__main__":
-    logging.set_verbosity_error()
-    print(hardware())
+def next_token_table() -> None:
     table = []
     for name, (sizes, rows, length, count) in CASES.items():
         steps = [[random_rows(1, length, sizes[-1], step * rows + row) for row in range(rows)] for step in range(count)]
@@ -54,3 +54,17 @@ if __name__ == "__main__":
         ours, theirs = (count * rows * length / statistics.median(column) for column in zip(*rounds, strict=True))
         table.append((name, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"))
     print_table(["Llama; rows x tokens", "longctx, tokens a second", "Trainer", "Ratio"], table)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM-135M")
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--only", choices=["distil", "next-token"])
+    args = parser.parse_args()
+    logging.set_verbosity_error()
+    print(hardware())
+    if args.only != "distil":
+        next_token_table()
+    if args.only != "next-token":
+        distil_table(args.model, args.steps)

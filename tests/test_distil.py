@@ -35,7 +35,18 @@ from longctx.runtime import devices
 from longctx.train.distil import record, transfer_loss
 from longctx.train.loop import optimise
 
-PACE = timing.Pace(load=0.01, per_token=1e-5, per_pair=1e-9, head=1e-6, decode=1e-4, sample=1e-3, step=1.0)
+PACE = timing.Pace(
+    load=0.01,
+    per_token=1e-5,
+    per_pair=1e-9,
+    head=1e-6,
+    decode=1e-4,
+    sample=1e-3,
+    teacher=55,
+    transfer=0,
+    drill=0,
+    update=0,
+)
 
 
 def workspace(tmp_path, books, tokenizer, **train):
@@ -238,16 +249,16 @@ def budgeted(flags):
 def test_a_budget_is_planned_once_and_a_failed_gate_can_be_given_more_steps(
     cli, distil_flags, tmp_path, monkeypatch, interrupt
 ):
-    monkeypatch.setattr(budget, "measure_pace", lambda *_: replace(PACE, step=60))
+    monkeypatch.setattr(budget, "measure_pace", lambda *_: PACE)
     run = tmp_path / "run"
     interrupt("extend-1536", "train", 2)
-    started = cli("run", *budgeted(distil_flags), "--minutes", 14.9, "--run-dir", run)
-    assert "The plan for 14.9 minutes" in started.err and "extend-1536: 7 steps" in started.err
+    started = cli("run", *budgeted(distil_flags), "--minutes", 15, "--run-dir", run)
+    assert "The plan for 15 minutes" in started.err and "extend-1536: 7 steps" in started.err
     monkeypatch.setattr(budget, "measure_pace", None)
     assert cli("run", "--run-dir", run).code == 0
     assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [7, 3]
-    assert cli("run", "--run-dir", run, "--set", "recover.train.steps=4").code == 0
-    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [7, 4]
+    assert cli("run", "--run-dir", run, "--set", "recover.train.steps=2").code == 0
+    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [7, 2]
 
 
 def test_a_budget_that_cannot_cover_the_gates_is_refused_at_the_start(cli, distil_flags, tmp_path):

@@ -72,7 +72,7 @@ def compare_run(
             if not comparable:  # the base cannot read its tokens, so it stands in for the base itself
                 bench = replace(bench, base=subject.within(base.window))
             results[subject.label] = _measured(subject, bench, gate, exact, drift=comparable)
-        record = {"stage": last.name, "checkpoint_digest": result.checkpoint.digest, "lengths": exact}
+        record: dict[str, Any] = {"stage": last.name, "checkpoint_digest": result.checkpoint.digest, "lengths": exact}
         record |= {"table": comparison.table(results), **comparison.judge(results, exact[-1])}
         record["models"] = {label: [asdict(each) for each in found] for label, found in results.items()}
         processes.on_main(lambda: files.write_record(folder.path / COMPARISON, record))

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 ATTRIBUTES = (
     "account", "badge", "batch", "entry", "extension", "ID", "index", "invoice", "label", "licence", "locker", "lot",
-    "permit", "PIN", "rating", "record", "reference", "score", "tag", "ticket", "token", "total", "value", "voucher",
+    "permit", "PIN", "rating", "record", "reference", "score", "tag", "ticket", "token", "total", "volume", "voucher",
     "booking number", "case number", "order number", "phone number", "room number", "postcode", "lookup key",
 )  # fmt: skip
 STATEMENTS = (

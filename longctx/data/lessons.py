@@ -87,7 +87,8 @@ class Lessons:
     def lesson(self, number: int) -> Lesson:
         """In turn: an unbroken short row, one spread over the base's window, and one spread over the target."""
         rng = np.random.default_rng([self.seed, 0, number])
-        unbroken, long = number % 3 == 0, number % 3 == 2
+        long = number % 3 == 2 and self.settings.distil.long_weight > 0
+        unbroken = number % 3 != 1 and not long
         row = Batch.of(torch.from_numpy(self._tokens(rng, whole_row=not unbroken)))
         if unbroken:
             return Lesson(row, row)
@@ -114,7 +115,9 @@ class Lessons:
         rng = np.random.default_rng([self.seed, 1, number])
         head, turn = self._frame(rng)
         haystack = self._haystack(max(int(_DRILL_TEXT * self.length), 2 * SINK_TOKENS), rng)
-        room, facts, replies = self.target - len(head) - len(haystack), [], []
+        room = self.target - len(head) - len(haystack)
+        facts: list[np.ndarray] = []
+        replies: list[tuple[np.ndarray, int]] = []
         for drill in self.drills.draw(rng, self.settings.distil.drills):
             asking = f"\n{drill.question.rstrip() if turn else drill.question}{turn}{drill.lead}"
             question, reply = encode(self.tokenizer, asking), encode(self.tokenizer, asking + drill.answer)

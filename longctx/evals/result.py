@@ -23,10 +23,6 @@ class Result:
     notes: list[str] = field(default_factory=list)
     trials: list[dict[str, Any]] = field(default_factory=list)
 
-    @classmethod
-    def from_dict(cls, record: dict[str, Any]) -> "Result":
-        return cls(**record | {"figures": [Figure(**figure) for figure in record["figures"]]})
-
 
 def between(bounds: list[float] | None, form: str, shift: float = 0) -> str:
     return f"{bounds[0] + shift:{form}} to {bounds[1] + shift:{form}}" if bounds else ""

@@ -43,6 +43,13 @@ def _lineage(manifest: Manifest, verdict: Verdict | None) -> list[str]:
     return rows
 
 
+def _measured(verdict: Verdict | None) -> list[str]:
+    if not (figures := verdict.figures() if verdict else []):
+        return []
+    rows = [f"| {each['label'].strip()} | {each['text']} | {each['interval']} |" for each in figures]
+    return ["\n## Against the base\n", "| Measurement | Result | 95% interval |", "|---|---|---|", *rows]
+
+
 def model_card(name: str, manifest: Manifest, verdict: Verdict | None, two_sets: bool, notes: Sequence[str]) -> str:
     window, path = manifest.window, shlex.quote(name)
     limits = [f"Nothing was tested beyond {window:,} tokens.", *notes]
@@ -52,6 +59,7 @@ def model_card(name: str, manifest: Manifest, verdict: Verdict | None, two_sets:
         )
     else:
         limits += [f"The gate failed: {failure}." for failure in verdict.failures]
+        limits += [note for note in verdict.notes if "retrieval examples" not in note]
         limits.append("Finding a key is the least that a window must do. It does not show reasoning over the window.")
     if manifest.trained_on_retrieval:
         limits.append("The model was trained on retrieval examples, which flatters its passkey score.")
@@ -69,6 +77,7 @@ def model_card(name: str, manifest: Manifest, verdict: Verdict | None, two_sets:
         "Made with longctx. It needs no custom code, and the base model's licence applies.\n",
         "## Lineage\n",
         *_lineage(manifest, verdict),
+        *_measured(verdict),
         "\n## Limits\n",
         *(f"- {limit}" for limit in limits),
         "\n## Serving\n",

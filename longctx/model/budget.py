@@ -133,7 +133,21 @@ class Budget:
         flops += comparing * self._forward_flops(longest, min(longest, settings.confirm_positions))
         return self._phase("search", flops, weights=parts["weights"], activations=activations, cache=cache)
 
+    def _distilling(self, settings: TrainSettings, base_window: int) -> Phase:
+        """Teacher and student share all but their queries and keys, though both are loaded whole for a moment."""
+        shape, row, own = self.shape, min(settings.skip_tokens, base_window), settings.distil
+        layers, heads = len(shape.windows), getattr(self.config, "num_attention_heads", 1)
+        mixers = 4 * layers * (shape.query + shape.key) * shape.query // heads
+        kept = settings.batch_rows * (1 + 4 * own.replays) + settings.validation_rows
+        records = kept * layers * row * 2 * shape.width * 4
+        steps = settings.steps or (settings.tokens or 0) // (2 * row * settings.batch_rows) or USUAL_STEPS
+        flops = (3 + own.replays / 2) * steps * settings.batch_rows * self._forward_flops(row, 1)
+        state = {"weights": 2 * self._frozen_weights, "gradients": 2 * mixers, "optimizer": 6 * mixers}
+        return self._phase("train", flops, activations=records + self._backward_bytes(row), **state)
+
     def training(self, settings: TrainSettings, base_window: int, target: int | None, epoch_tokens: int = 0) -> Phase:
+        if settings.objective == "distil":
+            return self._distilling(settings, base_window)
         short = max(settings.lengths or (base_window,)) * settings.carry_windows
         row = max(settings.real_tokens(target), short if settings.short_share else 0) if target else short
         tokens = max(row, min(row * settings.batch_rows, self.runtime.micro_batch_tokens // row * row))

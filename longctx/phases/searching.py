@@ -53,21 +53,21 @@ def _problem(
     return Problem(target / geometry.window, scale, rivals, seeds, select, report, windows.seed, polish, refine, floors)
 
 
-def _late_problem(windows: SearchWindows, geometry: Geometry) -> Problem:
-    """Frozen weights favour early ramps, which training mends less well, so the search stays between late ones."""
+def _ramp_problem(windows: SearchWindows, geometry: Geometry) -> Problem:
+    """The loss of frozen weights says little about how they will train, so the search stays between two ramps."""
     if windows.settings.strategy != "memetic":
-        raise LongctxError("search.space=late needs the memetic strategy. For genetic, set search.space=free.")
-    usual = baselines.late_ramp(geometry, windows.span)
-    latest = baselines.late_ramp(geometry, windows.span, turns=2)
-    earliest = baselines.late_ramp(geometry, windows.span, turns=3, headroom=1.2)
-    problem = _problem(windows, geometry, windows.span, {"late ramp": usual}, [usual, latest, earliest])
+        raise LongctxError("search.space=ramp needs the memetic strategy. For genetic, set search.space=free.")
+    usual = baselines.smooth_ramp(geometry, windows.span)
+    latest = baselines.smooth_ramp(geometry, windows.span, turns=6.5, headroom=1.2)
+    earliest = baselines.smooth_ramp(geometry, windows.span, turns=9, headroom=1.3)
+    problem = _problem(windows, geometry, windows.span, {"ramp": usual}, [usual, latest, earliest])
     return replace(problem, floors=latest.factors, ceilings=earliest.factors, polish_steps=0, refine_steps=0)
 
 
 def extension_problem(windows: SearchWindows, geometry: Geometry, parent: Manifest) -> Problem:
     target = windows.span
-    if windows.settings.space == "late":
-        return _late_problem(windows, geometry)
+    if windows.settings.space == "ramp":
+        return _ramp_problem(windows, geometry)
     rivals = baselines.closed_forms(geometry, target)
     seeds = [rivals[name] for name in ("PI", "NTK", "YaRN")]
     if windows.settings.strategy == "memetic":

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from longctx.batch import Batch
+from longctx.config.sections.train import TrainSettings
 from longctx.model.cache import KeyValues
 from longctx.model.language import LanguageModel
 from longctx.model.sample import continue_all
@@ -47,7 +48,16 @@ class Pace:
     """One new token at the longest length."""
     sample: float
     """One new token in each of the texts that the base writes."""
-    step: float
+    teacher: float
+    transfer: float
+    drill: float
+    """Each for one row."""
+    update: float
+
+    def step(self, settings: TrainSettings) -> float:
+        own = settings.distil
+        row = self.teacher + (1 + own.replays) * self.transfer + bool(own.drills) * self.drill / own.drill_every
+        return math.ceil(settings.batch_rows / processes.count()) * row + self.update
 
     def prefill(self, length: float, after: float = 0) -> float:
         """Of the tokens from `after` on, the earlier ones being cached."""
@@ -74,22 +84,26 @@ def _layers(model: LanguageModel, length: int) -> tuple[float, float]:
     return float(seconds[0]), float(seconds[1])
 
 
-def _step(work: Workspace, model: LanguageModel, base: Base, window: int) -> float:
-    """A step's parts, timed apart, since the first steps have no earlier rows to replay."""
-    settings, lessons = work.settings.train, distilling.lessons_for(work, base.window, window)
+def _step_parts(work: Workspace, model: LanguageModel, base: Base, window: int) -> tuple[float, float, float, float]:
+    """One model stands for both teacher and student. What it learns here is thrown away."""
+    lessons = distilling.lessons_for(work, base.window, window)
     objective = distilling.objective_for(work, model, model, lessons)
-    rows, records = [lessons.lesson(number) for number in range(_STEPS_TIMED)], []
-    teacher = _seconds(lambda: records.append(distil.record(model, rows[1].teacher)))
+    rows = [lessons.lesson(number) for number in range(_STEPS_TIMED)]
+    records: list[list[distil.LayerRecord]] = []
+    teacher = _seconds(lambda: records.extend(distil.record(model, row.teacher) for row in rows)) / len(rows)
     with objective.module.attached(model.model):
         objective.module.train_only(objective.module.part("transfer"))
-        transfer = _seconds(lambda: distil.transfer_loss(model, rows[1].student, records[0], 1))
+        pairs = list(zip(rows, records, strict=True))
+        transfer = _seconds(lambda: [distil.transfer_loss(model, row.student, kept, 1) for row, kept in pairs]) / len(
+            rows
+        )
         drills = _seconds(lambda: [objective.drill(step) for step in range(_STEPS_TIMED)])
     update = _seconds(objective.optimizer().step) / 2  # most steps keep the last one's preconditioner
     # Drills differ in length, so the timed ones are scaled to the usual length.
     lengths = [lessons.drill(number).length for number in range(_DRILLS_MEASURED)]
     drill = drills / _STEPS_TIMED * float(np.mean(lengths) / np.mean(lengths[:_STEPS_TIMED]))
-    own_rows = math.ceil(settings.batch_rows / processes.count())
-    return own_rows * (teacher + (1 + settings.distil.replays) * transfer) + drill + update
+    own_rows = len(range(processes.state().process_index, work.settings.train.batch_rows, processes.count()))
+    return teacher, transfer, drill / own_rows, update
 
 
 def measure_pace(work: Workspace, base: Base, window: int) -> Pace:
@@ -107,5 +121,5 @@ def measure_pace(work: Workspace, base: Base, window: int) -> Pace:
         decode += _seconds(lambda: model.head(features[:1]))
     openings = [np.zeros(1, np.int64)] * max(work.settings.train.distil.sample_rows, 1)
     sample = _seconds(lambda: continue_all(model, openings, 1 + _TOKENS_TIMED, 0)) / _TOKENS_TIMED
-    step = _step(work, model, base, window)
-    return Pace(load, far / window - per_pair * window, per_pair, head, decode, sample, step)
+    parts = _step_parts(work, model, base, window)
+    return Pace(load, far / window - per_pair * window, per_pair, head, decode, sample, *parts)

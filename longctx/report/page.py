@@ -2,12 +2,16 @@
 
 import base64
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from longctx import files
+from longctx.errors import LongctxError
 from longctx.report import plots
 
+PAGE = "report.html"
+_MARK = "longctx report"
 _SECTIONS = (
     (plots.retrieval, "Retrieval by length and depth", "Each gate's trials at true length: right answers over trials."),
     (
@@ -34,21 +38,31 @@ _SECTIONS = (
     (
         plots.training,
         "Training",
-        "Passkey accuracy here is on held-out windows of the training kind. The gate is the proof.",
+        "Accuracy here is on held-out windows of the training kind. The gate is the proof.",
     ),
     (plots.short_inputs, "Short inputs", "The default export serves the long set at every length."),
 )
 
 
-def write_page(title: str, stages: plots.Stages, folder: Path) -> Path:
+def is_report(page: Path) -> bool:
+    return b": longctx report</title>" in page.read_bytes()
+
+
+def write_page(title: str, stages: plots.Stages, folder: Path, comparison: dict[str, Any] | None = None) -> Path:
+    pictures = [folder / f"{draw.__name__.replace('_', '-')}.png" for draw, _, _ in _SECTIONS]
+    for picture in pictures:
+        if picture.exists() and not (folder / PAGE).exists() and _MARK.encode() not in picture.read_bytes():
+            raise LongctxError(f"{picture} is not from a longctx report, so it is left alone. Choose another --out.")
     sections = []
-    for draw, heading, caption in _SECTIONS:
-        picture, encoded = folder / f"{draw.__name__.replace('_', '-')}.png", None
+    for (draw, heading, caption), picture in zip(_SECTIONS, pictures, strict=True):
+        encoded = None
         if figure := draw(stages):
             with files.atomic(picture) as partial:
-                figure.savefig(partial, format="png", dpi=120)
+                figure.savefig(partial, format="png", dpi=120, metadata={"Software": _MARK})
             encoded = base64.b64encode(picture.read_bytes()).decode()
         sections.append({"heading": heading, "caption": caption, "picture": encoded})
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
-    files.write_text(folder / "report.html", template.render(title=title, stages=stages, sections=sections))
-    return folder / "report.html"
+    files.write_text(
+        folder / PAGE, template.render(title=title, stages=stages, sections=sections, comparison=comparison)
+    )
+    return folder / PAGE

@@ -13,6 +13,7 @@ from longctx.report.record import StageRecord
 Stages = Sequence[StageRecord]
 _COLOURS = {"unscaled": "#999999", "PI": "#E69F00", "NTK": "#009E73", "YaRN": "#CC79A7", "searched": "#0072B2"}
 _DEPTH_BINS = 10
+_DRILLS_AVERAGED = 15
 
 
 def _panels(stages: Stages, ylabel: str, xlabel: str) -> tuple[Figure, Iterator[tuple[StageRecord, Axes]]]:
@@ -132,6 +133,13 @@ def search_progress(stages: Stages) -> Figure | None:
     return _legend(figure)
 
 
+def _share_axis(axis: Axes) -> Axes:
+    right = axis.twinx()
+    right.set(ylim=(-0.03, 1.03), yticks=(0, 0.5, 1))
+    right.spines["top"].set_visible(False)
+    return right
+
+
 def training(stages: Stages) -> Figure | None:
     if not (trained := [stage for stage in stages if stage.series("train", "loss")[0]]):
         return None
@@ -143,13 +151,15 @@ def training(stages: Stages) -> Figure | None:
             "o-",
             color="#0072B2",
             markersize=3,
-            label="validation loss on text",
+            label="validation loss",
         )
+        drills = stage.series("train", "drill_accuracy")
+        if drills[0]:  # one drill a step is noisy, so it is a running mean
+            span = min(len(drills[0]), _DRILLS_AVERAGED)
+            mean = np.convolve(drills[1], np.ones(span) / span, "valid")
+            _share_axis(axis).plot(drills[0][span - 1 :], mean, color="#D55E00", label="drill accuracy (right)")
         if (accuracy := stage.series("train", "passkey_accuracy"))[0]:
-            right = axis.twinx()
-            right.plot(*accuracy, "s--", color="#D55E00", markersize=3, label="passkey accuracy (right)")
-            right.set(ylim=(-0.03, 1.03), yticks=(0, 0.5, 1))
-            right.spines["top"].set_visible(False)
+            _share_axis(axis).plot(*accuracy, "s--", color="#D55E00", markersize=3, label="passkey accuracy (right)")
     return _legend(figure)
 
 

@@ -78,11 +78,11 @@ def abrupt_family(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
     return {f"abrupt at {cut}": RopeFactors(tuple(np.where(pairs < cut, 1, ratio)), 1.05) for cut in cuts}
 
 
-def late_ramp(geometry: Geometry, target: int, turns: float = 2.5, headroom: float = 1.125) -> RopeFactors:
+def smooth_ramp(geometry: Geometry, target: int, turns: float = 7.7, headroom: float = 1.25) -> RopeFactors:
     """1 for pairs that make `turns` or more in the base's window, rising to the full ratio for those that make one.
 
-    It changes few pairs, so training has the least to undo on short inputs. The headroom keeps the target clear of
-    the very end of the base's window, where a model has had little practice.
+    A later, steeper rise drifts less on short inputs, but recall then hardly trains. The headroom keeps the target
+    clear of the very end of the base's window, where a model has had little practice.
     """
     low, high = _pair_that_turns(geometry, turns), _pair_that_turns(geometry, 1)
     rise = np.clip((np.arange(geometry.pairs) - low) / (high - low), 0, 1)

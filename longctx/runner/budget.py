@@ -24,7 +24,7 @@ _LAST_GATE_SHARE = 0.15
 """The last stage's suite has its full trials if they fit in this share of the budget, and otherwise half of them."""
 _EARLIER_GATE_SHARE = 0.02
 _LAST_STAGE_SHARE = 0.3
-"""Of the training steps."""
+"""Of the training time."""
 _FEWEST_STEPS = 3
 _ANSWER_TOKENS = 10
 _LOADS_A_STAGE = 8
@@ -90,10 +90,16 @@ def share_out(
             planned[f"{prefix}.search.minutes"] = minutes
             costs[f"{work.stage}: search"] = 60 * (minutes or 0)
         if any(work is each for each in trained):
-            overhead = _LOADS_A_STAGE * pace.load + pace.step * (1 + settings.train.validation_rows)
+            overhead = (
+                _LOADS_A_STAGE * pace.load
+                + 2 * pace.teacher
+                + settings.train.validation_rows * (pace.teacher + (pace.transfer + pace.drill) / 2)
+            )
             costs["Loading, saving and validating"] = costs.get("Loading, saving and validating", 0) + overhead
             if is_given("train.steps"):
-                costs[f"{work.stage}: {settings.train.steps} steps, as set"] = settings.train.steps * pace.step
+                costs[f"{work.stage}: {settings.train.steps} steps, as set"] = settings.train.steps * pace.step(
+                    settings.train
+                )
             else:
                 free.append((work, prefix))
         trials = settings.gate.trials if is_given("gate.trials") else None
@@ -103,9 +109,10 @@ def share_out(
         costs[f"{work.stage}: gate, with {settings.gate.suite} trials: {trials}"] = seconds
     if trained and (samples := trained[0].settings.train.distil).sample_rows and samples.sample_share:
         costs["The base writes training text"] = pace.sample * min(samples.sample_tokens, base.window)
-    steps = int((budget - sum(costs.values())) / pace.step)
-    if steps < _FEWEST_STEPS * len(free):
-        needed = (sum(costs.values()) + _FEWEST_STEPS * len(free) * pace.step) / 60
+    left = budget - sum(costs.values())
+    least = _FEWEST_STEPS * sum(pace.step(work.settings.train) for work, _ in free)
+    if left < least:
+        needed = (budget - left + least) / 60
         gates = sum(seconds for name, seconds in costs.items() if ": gate" in name) / 60
         raise LongctxError(
             f"{recipe.minutes:g} minutes cannot cover this run here: its gates alone take about {gates:.1f}, "
@@ -113,10 +120,11 @@ def share_out(
         )
     weights = [_LAST_STAGE_SHARE if work.stage.follows else 1 - _LAST_STAGE_SHARE for work, _ in free]
     for (work, prefix), weight in zip(free, weights, strict=True):
-        count = max(1, round(steps * weight / sum(weights)))
+        step = pace.step(work.settings.train)
+        count = max(1, round(left * weight / sum(weights) / step))
         schedule = {"steps": count, "patience": None, "validate_every": count}
         planned |= {f"{prefix}.train.{key}": value for key, value in schedule.items()}
-        costs[f"{work.stage}: {count} steps"] = count * pace.step
+        costs[f"{work.stage}: {count} steps"] = count * step
     return planned, [f"{seconds / 60:7.1f}  {name}" for name, seconds in costs.items()]
 
 

@@ -23,7 +23,9 @@ def new_origin(
     stage: Stage, recipe: Recipe, parent: Stage | None, parent_digest: str | None, texts: Sequence[Corpus]
 ) -> Origin:
     fingerprints = [corpus.fingerprint for corpus in texts]
-    return Origin(parent and parent.name, parent_digest, fingerprints, secrets.token_hex(8), stage.inputs(recipe))
+    return Origin(
+        parent.name if parent else None, parent_digest, fingerprints, secrets.token_hex(8), stage.inputs(recipe)
+    )
 
 
 def refuse_another_model(stored: Origin, stage: Stage, recipe: Recipe, folder: Path) -> None:

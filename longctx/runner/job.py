@@ -158,7 +158,9 @@ class Job:
         self._remember(stage)
         if status.state in ("pending", "outdated"):
             digest = parent.digest if parent else None
-            new = changes.new_origin(stage, self.request.recipe, above and above.stage, digest, self._texts(stage))
+            new = changes.new_origin(
+                stage, self.request.recipe, above.stage if above else None, digest, self._texts(stage)
+            )
             processes.on_main(lambda: new.write(folder.of(stage), stage))
         with (
             session.logged(self._workspace(stage), folder.origin(stage).tracker_id) as work,

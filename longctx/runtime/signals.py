@@ -16,9 +16,10 @@ _waiting: list[list[int]] = []
 
 @contextmanager
 def _handled(handle: Callable[[int, Any], None]) -> Iterator[None]:
-    """A signal that the caller ignores, as `nohup` does with SIGHUP, stays ignored."""
+    """Under `nohup`, SIGHUP stays ignored."""
     numbers = STOPS if threading.current_thread() is threading.main_thread() else ()
-    previous = {n: signal.signal(n, handle) for n in numbers if signal.getsignal(n) not in (signal.SIG_IGN, None)}
+    ignored = signal.SIGHUP if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else None
+    previous = {number: signal.signal(number, handle) for number in numbers if number != ignored}
     try:
         yield
     finally:

@@ -83,7 +83,7 @@ class RunFolder:
         return files.digest(files.read_record(manifest)["files"]) if manifest.exists() else None
 
     def _is_outdated(self, stage: Stage) -> bool:
-        """The model that it was made from has changed, or is no longer the one that it would follow."""
+        """The model that it was made from has changed or failed, or is not the one that it would follow."""
         origin = self.origin(stage)
         parent = Stage.named(origin.parent or "")
         if parent is None:
@@ -92,6 +92,8 @@ class RunFolder:
             return True
         if parent not in self.started():  # removed by hand: nothing says that it would come out otherwise
             return False
+        if (verdict := Verdict.read(self.of(parent))) and not (verdict.passed or verdict.accepted):
+            return True
         return self._digest(parent) != origin.parent_digest or self._is_outdated(parent)
 
     def status_of(self, stage: Stage, running: bool = False) -> StageStatus:

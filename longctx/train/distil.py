@@ -21,7 +21,7 @@ from longctx.runtime import processes
 from longctx.train.preconditioned import Preconditioned
 
 _CALIBRATION_LESSONS = (0, 3)
-_REPLAY_LAG = 4
+REPLAY_LAG = 4
 """Steps between two uses of a row. It is not a multiple of three, so a step's rows are of unlike kinds."""
 
 
@@ -87,7 +87,7 @@ class Distillation:
         self._transferred = self.module.part("transfer")
         self._drilled = self.module.part("drill", int(self.settings.distil.drill_from * self.module.depth))
         self._own_rows = range(processes.state().process_index, self.settings.batch_rows, processes.count())
-        self._kept: dict[int, list[LayerRecord]] = {}
+        self.kept: dict[int, list[LayerRecord]] = {}
 
     def __len__(self) -> int:
         return self.steps
@@ -104,24 +104,24 @@ class Distillation:
 
     def _transfer(self, step: int) -> tuple[float, int]:
         """On the step's own rows, and again on some earlier ones. After a resume their records are made again."""
-        rows, oldest = self.settings.batch_rows, step - _REPLAY_LAG * self.settings.distil.replays
-        self._kept = {number: kept for number, kept in self._kept.items() if number >= oldest * rows}
+        rows, oldest = self.settings.batch_rows, step - REPLAY_LAG * self.settings.distil.replays
+        self.kept = {number: kept for number, kept in self.kept.items() if number >= oldest * rows}
         self.module.train_only(self._transferred)
         losses, tokens = [], 0
-        for earlier in range(step, max(oldest, 0) - 1, -_REPLAY_LAG):
+        for earlier in range(step, max(oldest, 0) - 1, -REPLAY_LAG):
             for number in (earlier * rows + row for row in self._own_rows):
                 lesson = self.lessons.lesson(number)
-                if number not in self._kept:
-                    self._kept[number] = record(self.teacher, lesson.teacher)
+                if number not in self.kept:
+                    self.kept[number] = record(self.teacher, lesson.teacher)
                 weight = self._weight(lesson)
-                losses.append(weight * transfer_loss(self.student, lesson.student, self._kept[number], weight / rows))
+                losses.append(weight * transfer_loss(self.student, lesson.student, self.kept[number], weight / rows))
                 tokens += lesson.student.ids.numel()
         return sum(losses[: len(self._own_rows)]), tokens
 
     def drill(self, step: int) -> tuple[float, float, int]:
         self.module.train_only(self._drilled)
         loss, right, tokens = 0.0, 0.0, 0
-        for row in self._own_rows if self.settings.distil.drills else ():
+        for row in self._own_rows:
             batch = self.lessons.drill(step * self.settings.batch_rows + row)
             scores = self.student(batch)
             (scores.loss / self.settings.batch_rows).backward()
@@ -132,7 +132,8 @@ class Distillation:
 
     def gradient(self, accelerator: Accelerator, _prepared: Any, step: int) -> dict[str, float]:
         transfer, transferred = self._transfer(step)
-        drill, right, drilled = self.drill(step)
+        drills = self.settings.distil.drills and step % self.settings.distil.drill_every == 0
+        drill, right, drilled = self.drill(step) if drills else (0.0, 0.0, 0)
         self.module.requires_grad_(True)
         for parameter in self.module.parameters() if accelerator.num_processes > 1 else ():
             if parameter.grad is not None:
@@ -140,8 +141,8 @@ class Distillation:
         sums = torch.tensor([transfer, drill, right, transferred + drilled], device=accelerator.device)
         *means, tokens = accelerator.reduce(sums, "sum").tolist()
         transfer, drill, right = (total / self.settings.batch_rows for total in means)
-        figures = {"transfer_loss": transfer, "drill_loss": drill, "drill_accuracy": right, "tokens": int(tokens)}
-        return {"loss": _combined(transfer, drill), **figures}
+        figures = {"loss": _combined(transfer, drill), "transfer_loss": transfer, "tokens": int(tokens)}
+        return figures | ({"drill_loss": drill, "drill_accuracy": right} if drills else {})
 
     @functools.cached_property
     def _held_out_records(self) -> list[list[LayerRecord]]:

@@ -9,13 +9,14 @@ from longctx.model.mixers import inverse_root
 _MOMENTUM, _MOMENTS = 0.7, 0.95
 _DAMPING = 0.01
 _REFRESH_EVERY = 4
+_FOCUS = 1.5
 
 
 class Preconditioned(torch.optim.Optimizer):
     """Parameters are [heads, width, width]. A head's step has a root mean square singular value of about `lr`.
 
     Slow rotary pairs are nearly collinear over any distance, so plain gradient steps crawl. In a group with
-    `focused` set, each head's step is also in proportion to its gradient: the few heads that look facts up learn, and
+    `focused` set, each head's step also grows with its gradient: the few heads that look facts up learn, and
     the many that have no part in it are not shaken by noise.
     """
 
@@ -47,7 +48,7 @@ class Preconditioned(torch.optim.Optimizer):
             if group["focused"] and directions:
                 usual = torch.cat([self.state[each]["size"] for each in directions]).mean() + 1e-30
                 directions = {
-                    each: step * (self.state[each]["size"] / usual).sqrt() for each, step in directions.items()
+                    each: step * (self.state[each]["size"] / usual) ** (_FOCUS / 2) for each, step in directions.items()
                 }
             for parameter, direction in directions.items():
                 parameter.sub_(direction, alpha=group["lr"])

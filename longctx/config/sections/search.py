@@ -11,8 +11,8 @@ from longctx.config.sections.windows import WindowSettings
 class SearchSettings(WindowSettings):
     strategy: Literal["memetic", "genetic"] = "memetic"
     """`genetic` is LongRoPE as published. `memetic` adds gradient steps, racing and early stopping."""
-    space: Literal["free", "late", "YaRN"] = "free"
-    """`late` keeps to the ramps that `distil` mends best. `YaRN` takes its factors with no search, for comparison."""
+    space: Literal["free", "ramp", "YaRN"] = "free"
+    """`ramp` keeps near the shape that `distil` trains best from. `YaRN` takes those factors, with no search."""
     fitness: Literal["perplexity", "needle", "both"] = "perplexity"
     """The loss on text, on a planted passkey's answer, or both."""
     needle_weight: Weight = 1.0

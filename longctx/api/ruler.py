@@ -1,0 +1,100 @@
+"""`longctx eval ruler`: an outside judge. Nothing in longctx is tuned on it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from longctx.api.opening import Lengths, exact_lengths, open_model
+from longctx.config import tables
+from longctx.config.recipes import Overrides
+from longctx.config.schema import Recipe
+from longctx.data.tokenizer import encode, start_tokens
+from longctx.errors import LongctxError
+from longctx.evals import harness, intervals
+from longctx.evals.result import Figure, between
+from longctx.evals.subject import Subject
+from longctx.model.decode import Decoder
+from longctx.phases.base import check_extension
+from longctx.runner import planning
+from longctx.runtime import console, processes
+from longctx.store.memo import Memo
+
+
+def _trials(subject: Subject, tasks: Sequence[str], length: int, seed: int, count: int) -> list[dict[str, Any]]:
+    tokenizer, decoder = subject.checkpoint.tokenizer, Decoder(subject.load())
+    asked = [
+        {"task": task, **request}
+        for task in tasks
+        for request in processes.on_main(functools.partial(harness.requests, tokenizer, task, length, seed, count))
+    ]
+    with console.progress(f"RULER at {length:,}", len(asked)) as advance:
+
+        def run(index: int) -> dict[str, Any]:
+            request = asked[index]
+            ids = np.concatenate([start_tokens(tokenizer), encode(tokenizer, request["prompt"])])
+            answer = tokenizer.decode(decoder(torch.from_numpy(ids), request["room"], tokenizer.eos_token_id))
+            score = harness.score(answer, request["expected"])
+            advance(index + 1, f"{request['task']}: {score:.2f}")
+            about = {"task": request["task"], "length": length, "prompt_tokens": len(ids)}
+            return about | {"expected": request["expected"], "answer": answer, "score": score}
+
+        return Memo().each("ruler", range(len(asked)), run)
+
+
+def _row(task: str, length: int, scores: list[float]) -> dict[str, Any]:
+    if set(scores) <= {0, 1}:
+        bounds: list[float] | None = intervals.proportion_interval(int(sum(scores)), len(scores))
+    else:
+        bounds = intervals.mean_interval(scores)
+    interval = bounds and np.clip(bounds, 0, 1).tolist()
+    return {
+        "task": task,
+        "length": length,
+        "trials": len(scores),
+        "score": float(np.mean(scores)),
+        "interval": interval,
+    }
+
+
+def evaluate_ruler(
+    ckpt: str | Path,
+    *,
+    lengths: Lengths = (),
+    tasks: Sequence[str] = harness.OFFLINE_TASKS,
+    trials: int = 20,
+    seed: int = 0,
+    yarn: bool = False,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """Score the first `trials` prompts of each task, by default at the model's window. It is no gate."""
+    tasks = list(dict.fromkeys(task.strip() for task in tasks))
+    if not tasks or not set(tasks) <= set(harness.TASKS):
+        raise LongctxError(f"--tasks takes some of: {', '.join(harness.TASKS)}.")
+    if not 1 <= trials <= harness.MOST_TRIALS:
+        raise LongctxError(f"--trials must be from 1 to {harness.MOST_TRIALS} for RULER, not {trials}.")
+    tables.validate(Recipe, {"seed": seed}, "eval")
+    exact, version = exact_lengths(lengths), harness.version()
+    recipe, checkpoint = open_model(ckpt, None, overrides)
+    if yarn and (checkpoint.manifest.factors or not exact):
+        raise LongctxError("--yarn takes an unextended model, and the --lengths to stretch it to.")
+    subject, exact = Subject("model", checkpoint, recipe.runtime), exact or [checkpoint.manifest.window]
+    planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
+    if yarn:
+        check_extension(checkpoint.config, subject.window, exact[0])
+    done, rows = [], []
+    for length in exact:
+        found = _trials(subject.under_yarn(length) if yarn else subject, tasks, length, seed, trials)
+        rows += [_row(task, length, [each["score"] for each in found if each["task"] == task]) for task in tasks]
+        rows.append(_row("mean", length, [each["score"] for each in found]))
+        done += found
+    figures = [
+        Figure(f"{r['task']} at {r['length']:,}", f"{r['score']:.0%}", between(r["interval"], ".0%")) for r in rows
+    ]
+    about = {"checkpoint": checkpoint.source, "suite": "ruler", "suite_version": version, "seed": seed, "yarn": yarn}
+    notes = [f"The first {trials} of each task's 500 prompts, from lm-evaluation-harness {version}."]
+    return about | {"results": rows, "figures": list(map(asdict, figures)), "notes": notes, "trials": done}

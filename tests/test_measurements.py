@@ -1,0 +1,212 @@
+"""Recall, far-token loss and drift, and the commands that show them. Each gate fails a model that deserves it."""
+
+import copy
+import re
+import shutil
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from support import TEMPLATE, checkpoint_of, prose, ramp, stock
+
+import longctx
+from longctx.config.sections.data import DataSettings
+from longctx.config.sections.gate import DriftSettings, FarLossSettings, RecallSettings
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.data.splits import Splits
+from longctx.evals import comparison, drift, far_loss, harness, reading, recall
+from longctx.evals.result import Result
+from longctx.evals.subject import Bench, Subject
+from longctx.store.memo import Memo
+
+WINDOW, TARGET = 600, 2400
+
+
+def subject_of(folder, model, tokenizer, factors=None):
+    return Subject(
+        folder.name, longctx.Checkpoint.open(checkpoint_of(folder, model, tokenizer, factors)), RuntimeSettings()
+    )
+
+
+@pytest.fixture
+def model():
+    return stock(max_position_embeddings=WINDOW)
+
+
+@pytest.fixture
+def bench(tmp_path, model, tokenizer, books):
+    text = Splits(DataSettings(source=str(books)), tokenizer).test
+    return Bench(subject_of(tmp_path / "base", model, tokenizer), text, 0, Memo())
+
+
+@dataclass
+class Reader:
+    """In a decoder's place: it looks a fact up in the last `reach` tokens, and is confused by any beyond `clear`."""
+
+    tokenizer: object
+    reach: int = TARGET
+    clear: int = TARGET
+    by_name: bool = True
+    ending: str = "."
+
+    def read(self, document, tail, total):
+        return torch.full((tail,), 3.0 if len(document) > self.clear else 2.0)
+
+    def __call__(self, prompt, count, stop, total):
+        assert len(prompt) + count <= total
+        text = self.tokenizer.decode(prompt[-self.reach :])
+        name = re.findall(r"this (\w+) comes to$", text)[0] if self.by_name else r"\w+"
+        found = re.findall(rf"this {name} comes to (\d+)", text)
+        return self.tokenizer.encode(f" {found[0] if found else 'what'}{self.ending}")[:count]
+
+
+def read_by(monkeypatch, bench, reader):
+    """A subject that reads as `reader` does, beside a base that reads without fault."""
+    longer = replace(bench.base, label="long").under_yarn(TARGET)
+    monkeypatch.setattr(Subject, "load", lambda self: reader if self is longer else Reader(reader.tokenizer))
+    monkeypatch.setattr(reading, "Decoder", lambda loaded: loaded)
+    return longer
+
+
+@pytest.mark.parametrize(
+    ("flaw", "most"), [({"reach": WINDOW}, 10), ({"by_name": False}, 4), ({"ending": "7"}, 0)], ids=str
+)
+def test_recall_fails_a_model_that_sees_only_its_old_window_ignores_the_name_or_runs_on(
+    monkeypatch, bench, tokenizer, flaw, most
+):
+    result = recall.measure(read_by(monkeypatch, bench, Reader(tokenizer, **flaw)), bench, RecallSettings(), TARGET)
+    assert result.results[0]["correct"] <= most and "the base has 32/32" in result.failures[0]
+
+
+def test_a_faultless_reader_passes_recall_and_far_loss(monkeypatch, bench, tokenizer):
+    subject = read_by(monkeypatch, bench, Reader(tokenizer))
+    result = recall.measure(subject, bench, RecallSettings(), TARGET)
+    assert not result.failures and result.results[0]["by_depth"] == [[8, 8]] * 4
+    assert not far_loss.measure(subject, bench, FarLossSettings(), TARGET).failures
+
+
+def test_far_loss_fails_a_model_that_far_tokens_confuse(monkeypatch, bench, tokenizer):
+    result = far_loss.measure(
+        read_by(monkeypatch, bench, Reader(tokenizer, clear=WINDOW)), bench, FarLossSettings(), TARGET
+    )
+    assert result.results[0]["ratio"] == pytest.approx(torch.e) and "above 1.02" in result.failures[0]
+
+
+def test_a_cropped_base_recalls_only_the_last_quarter(monkeypatch, bench, tokenizer):
+    read_by(monkeypatch, bench, Reader(tokenizer))
+    by_depth = recall.measure(replace(bench.base, crops=True), bench, RecallSettings(), TARGET).results[0]["by_depth"]
+    assert [right for right, _ in by_depth[:3]] == [0, 0, 0] and by_depth[3][0] > 0
+
+
+def test_a_reading_is_exactly_its_length_and_asks_the_same_at_every_length(bench, tokenizer):
+    short, long = (reading.set_paper(tokenizer, bench.text, length, 0, 1) for length in (WINDOW, TARGET))
+    assert len(long.document) + max(len(each.ids) + each.room for each in long.questions) == TARGET
+    assert [each.expected for each in short.questions] == [each.expected for each in long.questions]
+    assert not re.search(r"\d", tokenizer.decode(long.document[long.is_text]))
+
+
+def test_drift_passes_the_base_and_fails_a_model_that_has_moved(tmp_path, bench, model, tokenizer):
+    same = drift.measure(bench.base, bench, DriftSettings(), TARGET)
+    assert not same.failures and [(row["kl"], row["ratio"]) for row in same.results] == [(0, 1)] * 3
+    model.lm_head.weight.data *= 1.5
+    moved = drift.measure(subject_of(tmp_path / "moved", model, tokenizer), bench, DriftSettings(), TARGET)
+    assert [row["kind"] for row in moved.results] == ["test text", "code", "technical prose"]
+    assert len(moved.failures) == 3
+
+
+def test_drift_is_stock_transformers_loss_and_kl_under_the_served_factors(tmp_path, bench, model, tokenizer):
+    scaled = subject_of(tmp_path / "scaled", model, tokenizer, ramp(model))
+    row = drift.measure(scaled, bench, DriftSettings(length=50, windows=1), TARGET).results[0]
+    ids = drift._windows(bench.text, 50, 1)[0].ids
+    served, base = type(model).from_pretrained(tmp_path / "scaled")(ids, labels=ids), model(ids, labels=ids)
+    own, expected = (each.logits[0, :-1].log_softmax(-1) for each in (served, base))
+    assert row["ratio"] == pytest.approx((served.loss - base.loss).exp().item(), rel=1e-4)
+    assert row["kl"] == pytest.approx((expected.exp() * (expected - own)).sum(-1).mean().item(), rel=1e-3)
+
+
+def test_drift_fails_a_chat_model_that_no_longer_ends_its_turn(tmp_path, bench, model, tokenizer):
+    chatty = copy.deepcopy(tokenizer)
+    chatty.chat_template = TEMPLATE
+    model.model.embed_tokens.weight.data[:, 0] = 50  # every state is then the same, and one logit decides
+    subjects = []
+    for name, logit in (("stops", 9), ("rambles", -9)):
+        model.lm_head.weight.data[chatty.eos_token_id, 0] = logit
+        subjects.append(subject_of(tmp_path / name, model, chatty))
+    bench = replace(bench, base=subjects[0])
+    assert not drift.measure(subjects[0], bench, DriftSettings(), TARGET).failures
+    failures = " ".join(drift.measure(subjects[1], bench, DriftSettings(), TARGET).failures)
+    assert (
+        "it ends 0 of 12 turns, and the base ends 12" in failures and "KL from the base on its own answers" in failures
+    )
+
+
+def scored(right, kl):
+    trials = [{"length": 100, "correct": index < right} for index in range(32)]
+    return [Result("recall", [], [], [], trials=trials), Result("drift", [{"kl": kl}], [], [])]
+
+
+@pytest.mark.parametrize(
+    ("right", "kl", "better", "words"),
+    [
+        (20, 0.01, True, "recalls more than free YaRN: 20 against 2 of 32"),
+        (4, 0.01, False, "no better than free YaRN: 4 against 2 of 32, which could be chance"),
+        (20, 0.2, False, "no closer to the base"),
+    ],
+)
+def test_a_comparison_says_plainly_when_the_result_is_no_better(right, kl, better, words):
+    judged = comparison.judge({"result": scored(right, kl), "YaRN": scored(2, 0.1), "base, cropped": scored(3, 0)}, 100)
+    assert judged["better"] == better and words in " ".join(judged["conclusion"])
+
+
+def test_compare_reuses_the_gate_and_reaches_the_report_and_the_card(cli, distilled, tiny_base, tmp_path):
+    run = shutil.copytree(distilled, tmp_path / "run")
+    found = cli("compare", "--run-dir", run, "--with", tiny_base, "--json").json
+    assert found["table"][0] == ["", "base, cropped", "YaRN", "result", str(tiny_base)] and not found["better"]
+    assert found["models"]["result"][1:] == longctx.run_status(run)[-1].verdict.measurements
+    memo = (run / "memo.json").stat().st_mtime_ns
+    assert "no better than free YaRN" in cli("compare", "--run-dir", run).out
+    assert (run / "memo.json").stat().st_mtime_ns == memo
+    assert "no better than free YaRN" in longctx.write_report(run).read_text()
+    assert cli("export", "--ckpt", run, "--out", tmp_path / "hf").code == 0
+    assert "| Recall at 1,536 | 0/8 |" in (tmp_path / "hf" / "README.md").read_text()
+    exported = cli("eval", "drift", "--ckpt", tmp_path / "hf", "--base", tiny_base, "--json").json
+    assert exported["results"][1]["kl"] == pytest.approx(found["models"]["result"][-1]["results"][1]["kl"], rel=1e-3)
+
+
+def test_eval_finds_the_base_and_the_held_out_text_of_a_run(cli, distilled, tiny_base):
+    gate = {result["name"]: result["results"] for result in longctx.run_status(distilled)[-1].verdict.measurements}
+    for name in ("recall", "far-loss"):
+        found = cli("eval", name, "--ckpt", distilled, "--trials", 1, "--json").json
+        assert found["results"] == gate[name.replace("-", "_")] and found["text"].endswith("(test)")
+    assert "--base" in cli("eval", "drift", "--ckpt", tiny_base).err
+
+
+def test_generate_equals_stock_transformers_and_never_cuts_its_input(cli, tmp_path, model, tokenizer):
+    chatty = copy.deepcopy(tokenizer)
+    chatty.chat_template = TEMPLATE
+    folder = checkpoint_of(tmp_path / "ckpt", model, chatty, ramp(model))
+    text = prose(0, 600).strip()
+    (tmp_path / "a.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    command = ["generate", "--ckpt", folder, "--file", tmp_path / "a.txt", "--max-tokens", 5, "Who?", "--json"]
+    found = cli(*command).json
+    ids = chatty.apply_chat_template([{"role": "user", "content": f"{text}\n\nWho?"}], return_tensors="pt")["input_ids"]
+    expected = type(model).from_pretrained(folder).generate(ids, max_new_tokens=5, do_sample=False)[0, ids.shape[1] :]
+    assert found["prompt_tokens"] == ids.shape[1] > WINDOW and found["text"] == chatty.decode(expected)
+    (tmp_path / "a.txt").write_text(prose(0, 4000))
+    assert "leaves no room" in cli(*command).err
+
+
+def test_ruler_uses_the_harness_prompts_and_scoring(cli, tiny_base, tokenizer):
+    pytest.importorskip("lm_eval")
+    command = ["eval", "ruler", "--ckpt", tiny_base, "--tasks", "niah_single_1", "--trials", 2, "--lengths", 1024]
+    found = cli(*command, "--yarn", "--json").json
+    assert [(row["task"], row["trials"], row["score"]) for row in found["results"]] == [
+        ("niah_single_1", 2, 0),
+        ("mean", 2, 0),
+    ]
+    request = harness.requests(tokenizer, "niah_single_1", 1024, 0, 2)[0]
+    assert (
+        request["prompt"].endswith("mentioned in the provided text is") and request["expected"][0] in request["prompt"]
+    )
+    assert harness.score("it is 12 or 34", ["12", "56"]) == 0.5
+    assert "--tasks takes" in cli(*command, "--tasks", "nothing").err
