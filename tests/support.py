@@ -3,6 +3,8 @@
 import copy
 import json
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import torch
@@ -158,3 +160,28 @@ class LargestTensor(torch.utils._python_dispatch.TorchDispatchMode):
 
 def states(cli, folder):
     return {stage["name"]: stage["state"] for stage in cli("status", "--run-dir", folder, "--json").json["stages"]}
+
+
+KILLER = """
+import os, signal, sys, torch
+from longctx.cli import main
+from longctx.store.snapshots import Snapshots
+when, real_point, real_save = sys.argv[1], Snapshots.safe_point, torch.save
+def safe_point(self, force=False):
+    if when == f"{self.folder.parent.name} {self.phase} {self.progress.step}" and os.environ.get("RANK", "1") == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    real_point(self, force)
+def save(content, path, *args, **kwargs):
+    real_save(content, path, *args, **kwargs)
+    if when == "saving" and "recover" in str(path) and list(path.parent.parent.glob("train-*")):
+        os.kill(os.getpid(), signal.SIGKILL)
+Snapshots.safe_point, torch.save = safe_point, save
+main(sys.argv[2:])
+"""
+
+
+def two_processes(tmp_path, when, *arguments):
+    (tmp_path / "killer.py").write_text(KILLER)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", tmp_path / "killer.py"]
+    return subprocess.run([*map(str, [*launcher, when, *arguments])], capture_output=True, text=True, timeout=300)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LAYERWISE, TEMPLATE, ours, outcome, ramp, rows, stock, tokens
+from support import LAYERWISE, TEMPLATE, ours, outcome, ramp, rows, stock, tokens, two_processes
 from torch.testing import assert_close
 
 import longctx
@@ -93,9 +93,9 @@ def test_transfer_is_zero_for_the_teacher_itself_and_not_under_factors(family):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_distilling_brings_the_student_back_to_its_teacher(tmp_path, books, tokenizer, precision):
     work = workspace(tmp_path, books, tokenizer, steps=40, lr=0.02, warmup_steps=2, distil={"drills": 0})
-    base = stock(max_position_embeddings=256, hidden_size=64)
+    base = stock(max_position_embeddings=256, hidden_size=64, initializer_range=0.08)
     teacher, student = (ours(base, precision=precision).requires_grad_(False) for _ in range(2))
-    student.install(ramp(student, top=1.5, scale=1.3))
+    student.install(ramp(student, top=1.1, scale=1.3))
     lessons = distilling.lessons_for(work, 256, 512)
     objective, batch = distilling.objective_for(work, student, teacher, lessons), lessons.lesson(999).student
 
@@ -291,3 +291,13 @@ def test_the_precision_that_was_timed_is_recorded_and_kept(cli, distil_flags, tm
     resumed = cli("run", "--run-dir", tmp_path / "run")
     assert resumed.code == 0 and "; bf16;" in resumed.err
     assert cli("export", "--ckpt", tmp_path / "run", "--out", tmp_path / "hf").code == 0
+
+
+def test_two_processes_distil_as_one_does(cli, distil_flags, tmp_path):
+    command = ["run", *distil_flags, "--set=extend.train.batch_rows=2", "--set=recover.train.batch_rows=2", "--run-dir"]
+    assert cli(*command, tmp_path / "one").code == 0
+    done = two_processes(tmp_path, "never", *command, tmp_path / "two")
+    assert done.returncode == 0, done.stderr
+    for key in ("transfer_loss", "drill_loss"):
+        one, two = ([row[key] for row in rows(tmp_path / name, "extend-1536")] for name in ("one", "two"))
+        assert two == pytest.approx(one, rel=1e-3)

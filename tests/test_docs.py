@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HEAD = """# Settings
 
 Every recipe key, with the default that applies where a recipe is silent. Change one with `--set section.key=value`.
-This page is generated from `longctx/config/schema.py` by `python tests/test_docs.py`.
+This page is generated from `longctx/config/sections/` by `python tests/test_docs.py`.
 """
 
 

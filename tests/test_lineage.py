@@ -263,3 +263,16 @@ def test_a_stage_is_read_back_from_its_name_and_stages_sort_as_they_run():
 
 def test_the_version_is_printed(cli):
     assert cli("--version").out.startswith("longctx 0.")
+
+
+def test_training_keys_do_not_outdate_a_stage_that_only_searched(cli, copied):
+    assert cli("run", "--run-dir", copied, "--set=extend.finetune=false").code == 0
+    before = stamps(copied)
+    assert cli("run", "--run-dir", copied, "--set=extend.train.steps=3").code == 0
+    assert not redone(before, copied)
+
+
+def test_an_evaluation_that_runs_out_of_memory_ends_in_one_message(cli, finished, monkeypatch):
+    monkeypatch.setattr("longctx.model.stack.Stack.embed", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    done = cli("eval", "passkey", "--ckpt", finished)
+    assert done.code == 2 and "Out of memory" in done.err

@@ -9,7 +9,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from safetensors.torch import load_file
-from support import FAMILIES, MAMBA, SIZES, TEMPLATE, checkpoint_of, outcome, prose, rows, states, stock
+from support import (
+    FAMILIES,
+    KILLER,
+    MAMBA,
+    SIZES,
+    TEMPLATE,
+    checkpoint_of,
+    outcome,
+    prose,
+    rows,
+    states,
+    stock,
+    two_processes,
+)
 
 import longctx
 from longctx.data.chat import encode_conversation
@@ -60,24 +73,6 @@ def test_a_signal_in_any_phase_is_resumed_to_the_same_result(cli, start, finishe
         assert ours.verdict.trials == theirs.verdict.trials
 
 
-KILLER = """
-import os, signal, sys, torch
-from longctx.cli import main
-from longctx.store.snapshots import Snapshots
-when, real_point, real_save = sys.argv[1], Snapshots.safe_point, torch.save
-def safe_point(self, force=False):
-    if when == f"{self.folder.parent.name} {self.phase} {self.progress.step}" and os.environ.get("RANK", "1") == "1":
-        os.kill(os.getpid(), signal.SIGKILL)
-    real_point(self, force)
-def save(content, path, *args, **kwargs):
-    real_save(content, path, *args, **kwargs)
-    if when == "saving" and "recover" in str(path) and list(path.parent.parent.glob("train-*")):
-        os.kill(os.getpid(), signal.SIGKILL)
-Snapshots.safe_point, torch.save = safe_point, save
-main(sys.argv[2:])
-"""
-
-
 def test_sigkill_in_search_training_and_a_save_changes_nothing(cli, start, finished, tmp_path):
     for when in ("extend-384 search 15", "extend-384 train 5", "saving"):
         killed = subprocess.run(
@@ -87,13 +82,6 @@ def test_sigkill_in_search_training_and_a_save_changes_nothing(cli, start, finis
     assert "Resuming from" in cli("run", *start).err
     assert outcome(tmp_path / "run") == outcome(finished)
     assert [row["step"] for row in rows(tmp_path / "run", "extend-384")] == [1, 2, 3, 4, 5, 6]
-
-
-def two_processes(tmp_path, when, *arguments):
-    (tmp_path / "killer.py").write_text(KILLER)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", tmp_path / "killer.py"]
-    return subprocess.run([*map(str, [*launcher, when, *arguments])], capture_output=True, text=True, timeout=300)
 
 
 def test_two_processes_follow_one_and_resume_on_either(cli, recipe, books, tmp_path):

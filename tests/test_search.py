@@ -164,6 +164,24 @@ def test_the_time_budget_covers_the_final_comparison(strategy, polish, monkeypat
     assert 75 <= ledger.seconds <= 91 and outcome.winner == "searched"
 
 
+def test_a_tight_budget_shrinks_the_comparison_and_still_has_a_finalist(monkeypatch):
+    ticks = iter(range(0, 10**6, 10))
+    monkeypatch.setattr(ledger_module, "perf_counter", lambda: next(ticks))
+    ledger, good = Ledger(bowl), RopeFactors(tuple(np.exp(IDEAL[:-1])), 1.25)
+    ledger.charge_setup(25)
+    outcome = run_search(ledger, replace(PROBLEM, seeds=[good, *SEEDS]), SearchSettings(minutes=1.5))
+    assert ledger.seconds <= 95 and outcome.factors == good
+    assert "no time to compare with PI, NTK" in outcome.notes[0] and not outcome.report
+
+
+def test_a_round_on_several_processes_costs_its_slowest_job(monkeypatch):
+    monkeypatch.setattr(ledger_module.processes, "count", lambda: 4)
+    monkeypatch.setattr(ledger_module.processes, "share", lambda _, jobs: [[1.0 + at, 0] for at in range(len(jobs))])
+    ledger = Ledger(bowl)
+    ledger.losses(SEEDS[:2], "fit", 1)
+    assert ledger.seconds == 2
+
+
 def test_the_search_command_resumes_and_writes_a_checkpoint(cli, tmp_path, tokenizer, books, interrupt):
     model = checkpoint_of(tmp_path / "base", stock(), tokenizer)
     (tmp_path / "seed.csv").write_text("1\n1\n2\n2\n3\n3\n4\n4\n")

@@ -75,5 +75,7 @@ def evaluate_against_base(
         gate = GateSettings.model_validate({name: counts | ({"length": length} if is_short else {})})
         found.append(asdict(measurements.measure(name, subject, bench, gate, length)))
     joined = {key: [item for result in found for item in result[key]] for key in found[0] if key != "name"}
+    if reference is checkpoint:
+        joined["notes"].append("It names no base, so it stands as its own. To compare it with one, give --base.")
     about = {"checkpoint": checkpoint.source, "base": reference.source, "suite": name, "text": text.name, "seed": seed}
     return about | joined | {"notes": list(dict.fromkeys(joined["notes"])), "passed": not joined["failures"]}

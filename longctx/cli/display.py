@@ -16,7 +16,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from longctx import files
-from longctx.errors import LongctxError
+from longctx.errors import LongctxError, is_out_of_memory
 from longctx.runtime.console import is_first_process, say
 from longctx.store.folder import DEFAULT_RUN_DIR, RunFolder, StageStatus
 
@@ -45,6 +45,11 @@ def working() -> Iterator[None]:
         raise typer.Exit(error.exit_code) from None
     except OSError as error:
         say(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}. Saved work is intact.")
+        raise typer.Exit(2) from None
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        say("Error: Out of memory. Try a shorter length. Saved work is intact.")
         raise typer.Exit(2) from None
     except KeyboardInterrupt as error:
         with suppress(KeyboardInterrupt):  # stderr may be gone

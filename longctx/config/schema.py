@@ -21,7 +21,7 @@ class Recipe(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**64, strict=True)] = 0
     """Seeds the weights, the data order, the search and the gates."""
     minutes: Annotated[float, Field(gt=0, le=10**6)] | None = None
-    """A budget for the whole run, gates included. It sets the search's time and the steps of a `distil` training."""
+    """A budget for the whole run, gates included. It sizes the search, the trials and `distil`'s steps."""
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
     runtime: RuntimeSettings = RuntimeSettings()

@@ -70,7 +70,8 @@ def _answers(subject: Subject, bench: Bench) -> Answers:
 def _divergence(model: LanguageModel, base: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
     """For each scored token: the KL divergence from the base, and the loss above the base's."""
     columns = batch.weights[0].nonzero()[:, 0].to(model.device)
-    ours, theirs = (each.hidden_states(batch, columns - 1)[0] for each in (model, base))
+    theirs = base.hidden_states(batch, columns - 1)[0]
+    ours = theirs if model is base else model.hidden_states(batch, columns - 1)[0]
     labels, size = batch.ids[0].to(model.device)[columns], chunk_rows(model.config.vocab_size)
     kl, excess = [], []
     for own, other, label in zip(ours.split(size), theirs.split(size), labels.split(size), strict=True):
@@ -82,7 +83,8 @@ def _divergence(model: LanguageModel, base: LanguageModel, batch: Batch) -> tupl
 
 
 def _rows(subject: Subject, base: Subject, inputs: dict[str, list[Batch]]) -> list[dict[str, Any]]:
-    model, reference = subject.load(), base.load()
+    reference = base.load()
+    model = reference if subject.identity == base.identity else subject.load()
     model.share_weights(reference)
     rows = []
     with console.progress(f"{subject.label}: drift", len(inputs)) as advance:

@@ -1,6 +1,7 @@
 """What is measured, and what it is measured against."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from longctx.config.sections.runtime import RuntimeSettings
@@ -29,8 +30,16 @@ class Subject:
 
     @property
     def identity(self) -> list[Any]:
-        factors = self.checkpoint.manifest.factors
-        return [self.checkpoint.digest, factors and factors.to_dict(), devices.precision(self.runtime)]
+        manifest = self.checkpoint.manifest
+        # Only longctx's own checkpoints list their files' sums.
+        plain = [] if manifest.files else sorted(Path(self.checkpoint.source).glob("*.*"))
+        factors = manifest.factors and manifest.factors.to_dict()
+        return [
+            self.checkpoint.digest,
+            factors,
+            devices.precision(self.runtime),
+            *(p.stat().st_mtime_ns for p in plain),
+        ]
 
     def load(self) -> LanguageModel:
         return self.checkpoint.load(self.runtime)

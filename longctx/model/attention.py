@@ -58,6 +58,7 @@ class Call:
     """Some tokens are `SHARED`, so the documents cannot each run on their own."""
     masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
     """The masks of a short row, by sliding window and last query. All layers share them."""
+    query_block: int | None = None
     flash: Callable[..., Tensor] | None = None
     cache: KeyValues | None = None
     keys_only: bool = False
@@ -162,13 +163,9 @@ def _blocked(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Ten
     keys = k.shape[2]
     index = torch.arange(keys - q.shape[2], keys, device=q.device) if call.queries is None else call.queries
     row = torch.arange(len(q), device=q.device)[:, None, None, None]
-    size = max(1, min(_QUERY_BLOCK, _MASK_ELEMENTS // keys))
+    size = max(1, min(call.query_block or _QUERY_BLOCK, _MASK_ELEMENTS // keys))
     is_short = call.queries is None and call.cache is None and keys <= _SHARED_MASK_KEYS
     masks = call.masks if is_short else {}
-    if (
-        is_short and keys > _QUERY_BLOCK // 2 and not q.is_cuda
-    ):  # a masked kernel skips nothing, so small blocks save the most
-        size = min(size, _QUERY_BLOCK // 2)
     outputs = []
     for block, query in zip(q.split(size, 2), index.split(size), strict=True):
         low, high = max(0, int(query[0]) + 1 - (call.window or keys)), int(query[-1]) + 1

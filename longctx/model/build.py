@@ -13,8 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from longctx import files
 from longctx.config.sections.model import ModelSettings
-from longctx.errors import LongctxError, first_line
-from longctx.runtime import devices
+from longctx.errors import LongctxError, first_line, is_out_of_memory
 
 
 @contextmanager
@@ -24,7 +23,7 @@ def explained(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, LongctxError) or devices.is_out_of_memory(error):
+        if isinstance(error, LongctxError) or is_out_of_memory(error):
             raise
         raise LongctxError(f"Cannot {what}: {first_line(error.__cause__ or error)}") from error
 

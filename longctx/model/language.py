@@ -49,6 +49,8 @@ class LanguageModel(nn.Module):
         self.smoothing = Smoothing()
         self.carry_window: int | None = None
         """Run rows in pieces of this length, carrying a recurrent state from each to the next."""
+        self.query_block: int | None = None
+        """Queries that a masked attention takes at a time, if not the usual number."""
         self._no_split_modules = model._no_split_modules  # the units that FSDP shards
         self._dtype = devices.DTYPES[devices.precision(self.settings)]
         flash = devices.flash_attention(self.settings)
@@ -124,6 +126,7 @@ class LanguageModel(nn.Module):
             crowding=Crowding.of(batch),
             documents=batch.documents if batch.documents.any() else None,
             branches=bool((batch.documents == SHARED).any()),
+            query_block=self.query_block,
             flash=self._flash,
         )
         if (call.crowding and not self.extensible) or (call.documents is not None and self.stack is None):

@@ -74,6 +74,8 @@ def _notes(work: Workspace, suite: Suite, results: list[dict[str, Any]], min_acc
         notes.append(f"The effective length of {work.stage} on {suite.name} is {effective:,} tokens.")
     if work.checkpoint.manifest.trained_on_retrieval:
         notes.append("The model was trained on retrieval examples in this wording, with other keys and text.")
+    if work.settings.train.objective == "distil" and work.settings.train.distil.drills:
+        notes.append("The model was trained on recall drills, in wordings that no gate uses.")
     if weakenings := _weakenings(work.settings, suite, results, min_accuracy):
         notes.append(f"The gate of {work.stage} was weaker than the standard: {'; '.join(weakenings)}.")
     base = Verdict.read(work.folder.parent / PRETRAIN.name) if work.stage != PRETRAIN else None

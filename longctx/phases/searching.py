@@ -1,5 +1,6 @@
 """A stage's search: the model, the text and the snapshots wired to `longctx.search`."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -134,6 +135,8 @@ def search(work: Workspace, load: Callable[[], LanguageModel], windows: SearchWi
 
         rows: list[dict[str, Any]] = []
         ledger = Ledger(fitness, progress.state, after_round)
+        if settings.minutes:
+            ledger.charge_setup(max(processes.gather(time.monotonic() - work.started)))
         with console.progress("search, at most", total, None) as advance:
             outcome = run_search(ledger, problem, settings, record)
         snapshots.save()

@@ -1,148 +1,135 @@
-"""Divide `--minutes` among the phases. The gates are paid for first, and training gets what is left."""
+"""Divide `--minutes` among the phases. The gates are paid for first, and training gets what is left.
+
+The plan is made of counts, not of deadlines, so a run that is stopped and resumed ends with the same weights.
+"""
 
 import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from longctx.config import tables
 from longctx.config.stage import PRETRAIN
 from longctx.config.suites import load_suite
 from longctx.config.tables import Table
-from longctx.data import prompts
 from longctx.errors import LongctxError
-from longctx.evals import drift, reading
 from longctx.phases.base import Base
 from longctx.phases.timing import Pace, measure_pace
 from longctx.phases.workspace import Workspace
+from longctx.runner import costs
 from longctx.runtime import console, processes
 
-SEARCH_SHARE = 0.02
+_SEARCH_SHARE = 0.02
 _LAST_GATE_SHARE = 0.15
 """The last stage's suite has its full trials if they fit in this share of the budget, and otherwise half of them."""
 _EARLIER_GATE_SHARE = 0.02
-_LAST_STAGE_SHARE = 0.3
+_RECOVERY_SHARE = 0.3
 """Of the training time."""
 _FEWEST_STEPS = 3
-_ANSWER_TOKENS = 10
-_LOADS_A_STAGE = 8
-"""Loading, saving and checking weights, in units of one load."""
 
 
-def _suite_seconds(work: Workspace, pace: Pace, window: int, trials: int) -> float:
-    """In filler, a trial shares its start with the one before it, up to that one's needle."""
-    gate = work.settings.gate
-    shared = np.append(0, np.linspace(0, 1, trials)[:-1]) * (gate.haystack == "filler")
-    lengths = [window, *(length for length in gate.lengths if length < window)]
-    rounds = [pace.prefill(n, n * at) + _ANSWER_TOKENS * pace.decode for n in lengths for at in shared]
-    control = load_suite(gate.suite).control_trials * (pace.prefill(min(window, 512)) + _ANSWER_TOKENS * pace.decode)
-    return max(max(rounds), (sum(rounds) + control) / processes.count())
+def _trains(work: Workspace) -> bool:
+    return work.stage != PRETRAIN and getattr(work.settings, "finetune", True)
 
 
-def _measurement_seconds(work: Workspace, pace: Pace, base: Base, window: int) -> float:
-    gate, seconds = work.settings.gate, 0.0
-    texts = max(gate.recall.texts * gate.recall.enabled, gate.far_loss.texts * gate.far_loss.enabled)
-    questions = reading.FACTS * (_ANSWER_TOKENS * pace.decode + pace.prefill(window, window - 30))
-    near = pace.prefill(base.window) + 512 * pace.head
-    seconds += math.ceil(texts / processes.count()) * (pace.prefill(window) + 2 * near + 1.5 * questions)
-    if gate.drift.enabled:
-        length = min(gate.drift.length, base.window)
-        seconds += 2 * 3 * gate.drift.windows * (pace.prefill(length) + length * pace.head)
-        if base.tokenizer.chat_template:
-            rows = len(prompts.HELD_OUT)
-            seconds += 2 * drift.CHAT_TOKENS * (0.6 * pace.sample + rows * (pace.per_token + pace.head))
-    return seconds
+class _Schedule:
+    def __init__(self, works: Sequence[Workspace], base: Base, pace: Pace, fixed: Table, minutes: float) -> None:
+        self.works, self.base, self.pace = works, base, pace
+        self.fixed = tables.flatten(fixed)
+        self.seconds = 60 * minutes
+        self.planned: dict[str, Any] = {}
+        self.lines: list[tuple[str, float]] = []
+        self.gate_seconds = 0.0
 
+    def is_fixed(self, work: Workspace, key: str) -> bool:
+        """The user set it, so it stays."""
+        return f"{work.stage.kind}.{key}" in self.fixed or f"extend.at.{work.stage.target}.{key}" in self.fixed
 
-def _prefix(work: Workspace, works: Sequence[Workspace]) -> str:
-    several = sum(each.stage.kind == work.stage.kind for each in works) > 1
-    return f"extend.at.{work.stage.target}" if several else work.stage.kind
+    def choose(self, work: Workspace, key: str, value: Any) -> None:
+        if not self.is_fixed(work, key):
+            several = sum(each.stage.kind == work.stage.kind for each in self.works) > 1
+            self.planned[f"extend.at.{work.stage.target}.{key}" if several else f"{work.stage.kind}.{key}"] = value
 
+    def add_search(self, work: Workspace) -> None:
+        settings = work.settings.search
+        if settings.minutes:
+            self.lines.append((f"{work.stage}: search, as set", 60 * settings.minutes))
+            return
+        fewest = settings.generations if self.is_fixed(work, "search.generations") else 0
+        for generations in range(settings.generations, fewest - 1, -1):
+            seconds = costs.search(work, self.pace, self.base, generations)
+            if seconds <= _SEARCH_SHARE * self.seconds:
+                break
+        self.choose(work, "search.generations", generations)
+        self.lines.append((f"{work.stage}: search, with generations after its seeds: {generations}", seconds))
 
-def _trials(work: Workspace, pace: Pace, window: int, budget: float, is_last: bool) -> int:
-    usual = load_suite(work.settings.gate.suite).trials_at(window)
-    fewest, share = (math.ceil(usual / 2), _LAST_GATE_SHARE) if is_last else (1, _EARLIER_GATE_SHARE)
-    choices = (usual,) if is_last else range(usual, 0, -1)
-    return next((n for n in choices if _suite_seconds(work, pace, window, n) <= share * budget), fewest)
+    def add_gate(self, work: Workspace, window: int) -> None:
+        gate = work.settings.gate
+        usual = load_suite(gate.suite).trials_at(window)
+        choices, share = [*range(usual, 0, -1)], _EARLIER_GATE_SHARE
+        if work is self.works[-1]:
+            choices, share = [usual, math.ceil(usual / 2)], _LAST_GATE_SHARE
+        for trials in [gate.trials or usual] if self.is_fixed(work, "gate.trials") else choices:
+            seconds = costs.suite(work, self.pace, window, trials)
+            if seconds <= share * self.seconds:
+                break
+        seconds += costs.measurements(work, self.pace, self.base, window)
+        self.choose(work, "gate.trials", trials)
+        self.lines.append((f"{work.stage}: gate, with {gate.suite} trials: {trials}", seconds))
+        self.gate_seconds += seconds
 
-
-def share_out(
-    works: Sequence[Workspace], base: Base, pace: Pace, fixed: Table, spent: float
-) -> tuple[dict[str, Any], list[str]]:
-    """The settings that fill the budget, and the plan in words. What is in `fixed` was set by the user, and stays."""
-    recipe, given = works[0].recipe, tables.flatten(fixed)
-    assert recipe.minutes is not None
-    budget, window = 60 * recipe.minutes, base.window
-    planned: dict[str, Any] = {}
-    costs: dict[str, float] = {"Preparing and timing": spent}
-    free: list[tuple[Workspace, str]] = []
-    trained = check(works)
-    for work in works:
-        prefix, settings, window = _prefix(work, works), work.settings, max(window, work.stage.target)
-
-        def is_given(key: str, work: Workspace = work) -> bool:
-            return f"{work.stage.kind}.{key}" in given or f"extend.at.{work.stage.target}.{key}" in given
-
-        if work.stage.target and settings.search.space != "YaRN":
-            minutes = settings.search.minutes if is_given("search.minutes") else round(SEARCH_SHARE * recipe.minutes, 3)
-            planned[f"{prefix}.search.minutes"] = minutes
-            costs[f"{work.stage}: search"] = 60 * (minutes or 0)
-        if any(work is each for each in trained):
-            overhead = (
-                _LOADS_A_STAGE * pace.load
-                + 2 * pace.teacher
-                + settings.train.validation_rows * (pace.teacher + (pace.transfer + pace.drill) / 2)
-            )
-            costs["Loading, saving and validating"] = costs.get("Loading, saving and validating", 0) + overhead
-            if is_given("train.steps"):
-                costs[f"{work.stage}: {settings.train.steps} steps, as set"] = settings.train.steps * pace.step(
-                    settings.train
-                )
+    def add_training(self, trained: Sequence[Workspace]) -> None:
+        pace, samples = self.pace, trained[0].settings.train.distil
+        self.lines.append(("Loading, saving and validating", sum(costs.around_training(w, pace) for w in trained)))
+        if samples.sample_rows and samples.sample_share:
+            self.lines.append(("The base writes text", pace.sample * min(samples.sample_tokens, self.base.window)))
+        free = []
+        for work in trained:
+            train = work.settings.train
+            if train.steps and self.is_fixed(work, "train.steps"):
+                self.lines.append((f"{work.stage}: {train.steps} steps, as set", train.steps * pace.step(train)))
             else:
-                free.append((work, prefix))
-        trials = settings.gate.trials if is_given("gate.trials") else None
-        trials = trials or _trials(work, pace, window, budget, work is works[-1])
-        planned[f"{prefix}.gate.trials"] = trials
-        seconds = _suite_seconds(work, pace, window, trials) + _measurement_seconds(work, pace, base, window)
-        costs[f"{work.stage}: gate, with {settings.gate.suite} trials: {trials}"] = seconds
-    if trained and (samples := trained[0].settings.train.distil).sample_rows and samples.sample_share:
-        costs["The base writes training text"] = pace.sample * min(samples.sample_tokens, base.window)
-    left = budget - sum(costs.values())
-    least = _FEWEST_STEPS * sum(pace.step(work.settings.train) for work, _ in free)
-    if left < least:
-        needed = (budget - left + least) / 60
-        gates = sum(seconds for name, seconds in costs.items() if ": gate" in name) / 60
-        raise LongctxError(
-            f"{recipe.minutes:g} minutes cannot cover this run here: its gates alone take about {gates:.1f}, "
-            f"and with next to no training it needs {needed:.1f}. Give more --minutes, or a shorter --target."
-        )
-    weights = [_LAST_STAGE_SHARE if work.stage.follows else 1 - _LAST_STAGE_SHARE for work, _ in free]
-    for (work, prefix), weight in zip(free, weights, strict=True):
-        step = pace.step(work.settings.train)
-        count = max(1, round(left * weight / sum(weights) / step))
-        schedule = {"steps": count, "patience": None, "validate_every": count}
-        planned |= {f"{prefix}.train.{key}": value for key, value in schedule.items()}
-        costs[f"{work.stage}: {count} steps"] = count * step
-    return planned, [f"{seconds / 60:7.1f}  {name}" for name, seconds in costs.items()]
+                free.append(work)
+        left = self.seconds - sum(seconds for _, seconds in self.lines)
+        if (short := _FEWEST_STEPS * sum(pace.step(work.settings.train) for work in free) - left) > 0:
+            raise LongctxError(
+                f"{self.seconds / 60:g} minutes cannot cover this run here: its gates alone take about "
+                f"{self.gate_seconds / 60:.1f}, and all of it at least {(self.seconds + short) / 60:.1f}. "
+                "Give more --minutes, or a shorter --target."
+            )
+        shares = [_RECOVERY_SHARE if work.stage.follows else 1 - _RECOVERY_SHARE for work in free]
+        for work, share in zip(free, shares, strict=True):
+            step = pace.step(work.settings.train)
+            count = max(1, round(left * share / sum(shares) / step))
+            for key, value in (("steps", count), ("validate_every", count), ("patience", None)):
+                self.choose(work, f"train.{key}", value)
+            self.lines.append((f"{work.stage}: {count} steps", count * step))
+
+    def fill(self, spent: float) -> tuple[dict[str, Any], list[tuple[str, float]]]:
+        self.lines.append(("Preparing and timing", spent))
+        window = self.base.window
+        for work in self.works:
+            window = max(window, work.stage.target)
+            if work.stage.target and work.settings.search.space != "YaRN":
+                self.add_search(work)
+            self.add_gate(work, window)
+        self.add_training(list(filter(_trains, self.works)))
+        return self.planned, self.lines
 
 
-def check(works: Sequence[Workspace]) -> list[Workspace]:
-    """The stages that distil. A budget can be divided only if they are all that train."""
-    trained = [work for work in works if work.stage != PRETRAIN and getattr(work.settings, "finetune", True)]
-    if works[0].recipe.model.pretrains or not trained or any(w.settings.train.objective != "distil" for w in trained):
+def divide(works: Sequence[Workspace], base: Base, fixed: Table, started: float) -> dict[str, Any]:
+    """The settings that fill the budget. Those in `fixed` are left as they are."""
+    recipe, trained = works[0].recipe, list(filter(_trains, works))
+    assert recipe.minutes is not None
+    if recipe.model.pretrains or not trained or any(work.settings.train.objective != "distil" for work in trained):
         raise LongctxError(
             "--minutes can plan only the distil recipe's training, on a pretrained --model. With other recipes and for "
             "chat tuning, set the steps yourself; a search alone takes extend.search.minutes."
         )
-    return trained
-
-
-def divide(works: Sequence[Workspace], base: Base, window: int, fixed: Table, started: float) -> dict[str, Any]:
-    first = check(works)[0]
     console.say("Timing this machine")
-    pace = processes.gather(measure_pace(first, base, window))[0]
-    planned, lines = processes.on_main(lambda: share_out(works, base, pace, fixed, time.monotonic() - started))
-    console.say("\n".join([f"The plan for {first.recipe.minutes:g} minutes:", *lines]))
+    pace = measure_pace(trained[0], base, max(work.stage.target for work in works))
+    schedule = _Schedule(works, base, pace, fixed, recipe.minutes)
+    planned, lines = processes.on_main(lambda: schedule.fill(time.monotonic() - started))
+    console.say(f"The plan for {recipe.minutes:g} minutes:")
+    console.say("\n".join(f"{seconds / 60:7.1f}  {name}" for name, seconds in lines))
     return planned

@@ -36,7 +36,7 @@ class Job:
         self.budgeted: float | None = folder.remembered().get("budgeted")
         """The minutes that the stored plan was made for."""
         if request.recipe.runtime.precision == "fastest":
-            request = request.with_plan({"runtime.precision": devices.precision(request.recipe.runtime)})
+            request = request.with_override({"runtime.precision": devices.precision(request.recipe.runtime)})
         self.request = request
         for stage in folder.started():
             changes.refuse_another_model(folder.origin(stage), stage, request.recipe, folder.path)
@@ -136,13 +136,13 @@ class Job:
             stages.code_of(stage).check(self._workspace(stage), self.base, stage.target or window)
         console.say(self.plan.describe())
 
-    def _divide_budget(self, window: int) -> None:
+    def _divide_budget(self) -> None:
         minutes = self.request.recipe.minutes
         if minutes is None or minutes == self.budgeted:
             return
+        self.request = self.request.with_plan({})  # an earlier plan must not cap this one
         works = [self._workspace(stage) for stage in self.stages]
-        planned = budget.divide(works, self.base, window, self.request.overrides, self.started)
-        self.request = self.request.with_plan(planned)
+        self.request = self.request.with_plan(budget.divide(works, self.base, self.request.overrides, self.started))
         self.budgeted = minutes
 
     def _execute(self, stage: Stage, is_last: bool) -> None:
@@ -204,7 +204,7 @@ class Job:
         if pending := self._pending(chosen, changed):
             self._check(pending, window)
         if self.request.recipe.minutes != self.budgeted:
-            self._divide_budget(window)
+            self._divide_budget()
             changed = self._changed()
             if not pending and (pending := self._pending(chosen, changed)):
                 self._check(pending, window)

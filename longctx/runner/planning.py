@@ -12,7 +12,7 @@ from longctx.config import recipes, tables
 from longctx.config.schema import Recipe
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.stage import PRETRAIN, Stage
-from longctx.errors import LongctxError
+from longctx.errors import LongctxError, is_out_of_memory
 from longctx.model.budget import Budget, Hardware, Phase
 from longctx.runner.request import Request
 from longctx.runtime import devices
@@ -134,7 +134,7 @@ def advising(plan: Plan) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not devices.is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         advice = plan.advice or [
             f"These lower it: {' '.join(plan.savings)}" if plan.savings else "Try a shorter target."

@@ -68,8 +68,11 @@ class Request:
         return cls(name, table, planned, changes, checked, typed)
 
     def with_plan(self, planned: Overrides) -> Self:
-        record = self.to_record() | {"planned": recipes.apply_overrides(self.planned, planned)}
+        record = self.to_record() | {"planned": recipes.apply_overrides({}, planned)}
         return replace(self.build(remembered=record), typed=self.typed)
+
+    def with_override(self, change: Overrides) -> Self:
+        return replace(self.build(overrides=change, remembered=self.to_record()), typed=self.typed)
 
     def to_record(self) -> dict[str, Any]:
         return {"recipe": self.name, "table": self.table, "planned": self.planned, "overrides": self.overrides}

@@ -43,14 +43,14 @@ def _fastest_on_cpu() -> str:
     for name in ("fp32", "bf16"):
         matrix = torch.ones(768, 768, dtype=DTYPES[name])
         seconds[name] = min(timeit.repeat(functools.partial(torch.mm, matrix, matrix), number=1, repeat=5))
-    return "bf16" if seconds["fp32"] > _WORTH_ROUNDING * seconds["bf16"] else "fp32"
+    return processes.gather("bf16" if seconds["fp32"] > _WORTH_ROUNDING * seconds["bf16"] else "fp32")[0]
 
 
 def precision(settings: RuntimeSettings) -> str:
     if settings.precision in DTYPES:
         return settings.precision
     if settings.precision == "fastest" and not on_gpu():
-        return processes.on_main(_fastest_on_cpu)
+        return _fastest_on_cpu()
     launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if launched in DTYPES:
         return launched
@@ -152,10 +152,6 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_TRIM_THRESHOLD, GIB)
         mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it accepts
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def _settle_math_kernels() -> None:

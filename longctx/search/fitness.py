@@ -11,6 +11,7 @@ from longctx.config.sections.windows import WindowSettings
 from longctx.data.corpus import Corpus
 from longctx.data.needles import Prompter
 from longctx.data.windows import FULL, cut_window, window_starts
+from longctx.errors import is_out_of_memory
 from longctx.model import footprint
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices
@@ -108,7 +109,7 @@ class Fitness:
             loss = self.model(batch, below).loss
             return [loss.item(), *torch.autograd.grad(loss, genes)[0].tolist()]
         except (RuntimeError, MemoryError) as error:
-            if devices.is_out_of_memory(error):
+            if is_out_of_memory(error):
                 return []
             raise
 

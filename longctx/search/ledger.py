@@ -67,10 +67,20 @@ class Ledger:
         finally:
             self._limit = math.inf
 
+    def charge_setup(self, seconds: float) -> None:
+        """Count the time before the first score. A replay counts what was first recorded."""
+        self.seconds += self.entries.setdefault("setup", [seconds])[0]
+
+    def best_so_far(self) -> RopeFactors | None:
+        """By the first fitted window, which every candidate sees."""
+        seen = {key: job for key, job in self.jobs.items() if (job.pool, job.window, job.gradient) == ("fit", 0, False)}
+        finite = [key for key in seen if math.isfinite(self.entries[key][1])]
+        return seen[min(finite, key=lambda key: self.entries[key][1])].factors if finite else None
+
     def _timed(self, job: Job) -> list[float]:
         started = perf_counter()
         result = self._score(job)
-        return [(perf_counter() - started) / processes.count(), *result]
+        return [perf_counter() - started, *result]
 
     def run(self, jobs: Sequence[Job]) -> list[list[float]]:
         keys = [files.digest([job.factors.to_dict(), job.pool, job.window, job.gradient]) for job in jobs]
@@ -80,7 +90,9 @@ class Ledger:
                 raise OutOfTime
             if key not in self.entries:
                 batch = [other for other in new if other not in self.entries][: processes.count()]
-                self.entries.update(zip(batch, processes.share(self._timed, [new[k] for k in batch]), strict=True))
+                timed = processes.share(self._timed, [new[k] for k in batch])
+                share = max(entry[0] for entry in timed) / len(batch)  # a round lasts as long as its slowest job
+                self.entries.update({k: [share, *entry[1:]] for k, entry in zip(batch, timed, strict=True)})
                 self._on_round()
             self.seconds += self.entries[key][0]
             self.jobs[key] = job

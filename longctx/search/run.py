@@ -18,7 +18,6 @@ from longctx.search.population import Generation
 SEARCHED = "searched"
 _FINALISTS = 2
 _MOST_FOR_COMPARING = 0.5
-_LEAST_FOR_SEARCHING = 0.3
 _EVOLVING_BEFORE_POLISH = 0.25
 _MOST_FOR_REFINING = 0.6
 _GRADIENT_COST = 3
@@ -67,23 +66,36 @@ def _comparing(problem: Problem) -> int:
     return entrants * problem.select_windows + (len(problem.baselines) + 1) * problem.report_windows
 
 
+def _smaller(problem: Problem) -> Problem | None:
+    """The comparison with its least useful part taken away. The last baseline is the strongest, and stays."""
+    if problem.select_windows > 1:
+        return replace(problem, select_windows=problem.select_windows - 1)
+    if problem.report_windows > 2:  # an interval needs two
+        return replace(problem, report_windows=problem.report_windows - 1)
+    if len(problem.baselines) > 1:
+        return replace(problem, baselines=dict(list(problem.baselines.items())[1:]))
+    return replace(problem, report_windows=0) if problem.report_windows else None
+
+
 def _within_budget(
     ledger: Ledger, problem: Problem, budget: float, note: Callable[[str], None]
 ) -> tuple[Problem, float]:
     """Time one true-length score, shrink the comparison to fit, and return the seconds left for searching."""
+    before, wanted = ledger.seconds, problem
     ledger.losses([*problem.baselines.values()][-1:], "select", 1)
-    score = ledger.seconds
-    while score * _comparing(problem) > _MOST_FOR_COMPARING * budget:
-        if problem.select_windows > 1:
-            problem = replace(problem, select_windows=problem.select_windows - 1)
-        elif problem.report_windows > 2:  # an interval needs two
-            problem = replace(problem, report_windows=problem.report_windows - 1)
-        else:
-            break
-    reserve = score * _comparing(problem)
-    spare = max(budget - reserve, _LEAST_FOR_SEARCHING * budget)
-    if spare + reserve > 1.05 * budget:
-        note(f"The smallest comparison takes about {reserve / 60:.1f} minutes, so the budget is overrun.")
+    score = ledger.seconds - before
+    budget -= before
+    while score * _comparing(problem) > _MOST_FOR_COMPARING * budget and (smaller := _smaller(problem)):
+        problem = smaller
+    if dropped := [name for name in wanted.baselines if name not in problem.baselines]:
+        note(f"There is no time to compare with {', '.join(dropped)} at true length.")
+    if wanted.report_windows and not problem.report_windows:
+        note("There is no time for the table on test text. longctx eval perplexity measures the result.")
+    spare = budget - score * _comparing(problem)
+    if spare < 0:
+        note(
+            f"Starting and the smallest comparison take {(before + budget - spare) / 60:.1f} minutes, over the budget."
+        )
     worthwhile = (1 - _EVOLVING_BEFORE_POLISH) * spare > _SCORES_WORTH_POLISHING * score
     return problem if worthwhile else replace(problem, polish_steps=0), spare
 
@@ -167,7 +179,11 @@ def run_search(
             record(history[-1])
     spare -= ledger.seconds - started
     if not generations:
-        note("Time ran out in the first generation, so evolution has no finalist.")
+        best = ledger.best_so_far()
+        generations = [Generation(best, math.nan)] if best else []
+        note(
+            "Time ran out in the first generation" + (", so its best seed goes on." if best else ", before any score.")
+        )
 
     entrants = {**problem.baselines, **refined, **_finalists(generations, _FINALISTS - len(refined))}
     selection = _selection(ledger, entrants, select)

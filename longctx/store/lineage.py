@@ -8,7 +8,7 @@ from typing import Any, Self
 from longctx import files
 from longctx.config import tables
 from longctx.config.schema import Recipe
-from longctx.config.stage import Stage
+from longctx.config.stage import PRETRAIN, Stage
 from longctx.config.tables import Table
 
 SETTINGS = "settings.json"
@@ -32,11 +32,15 @@ def _phases_reading(key: str, stage: Stage, settings: Table) -> tuple[str, ...]:
     if section != stage.kind:
         return stage.phases
     table = rest.partition(".")[0]
+    only_measured = stage == PRETRAIN and settings["model.source"] and not settings["model.continue_pretraining"]
+    trains = settings.get("extend.finetune", not only_measured)
+    if table == "train" and not trains:
+        return ()
     if rest in ("gate.suite", "gate.chat"):  # search and training plant the gate's kind of needle
         own = f"{stage.kind}."
         searched = settings.get(own + "search.fitness", "perplexity") != "perplexity"
         trained = settings[own + "train.needle_share"] or settings[own + "train.short_needle_share"]
-        return ("gate", *["search"] * searched, *["train"] * bool(trained))
+        return ("gate", *["search"] * searched, *["train"] * bool(trains and trained))
     if table == "gate" or rest in _GATE_KEYS:
         return ("gate",)
     return ("search",) if table == "search" or rest in _SEARCH_KEYS else ("train",)

@@ -21,6 +21,7 @@ from longctx.runtime import processes
 from longctx.train.preconditioned import Preconditioned
 
 _CALIBRATION_LESSONS = (0, 3)
+_QUERY_BLOCK = 256
 REPLAY_LAG = 4
 """Steps between two uses of a row. It is not a multiple of three, so a step's rows are of unlike kinds."""
 
@@ -79,6 +80,8 @@ class Distillation:
         self.student, self.teacher = student, teacher
         self.lessons, self.held_out = lessons, held_out
         self.steps = steps
+        if student.device.type == "cpu":  # its masked kernel skips nothing, so smaller blocks waste less on the future
+            student.query_block = teacher.query_block = _QUERY_BLOCK
         self.settings = lessons.settings
         self.module = Mixers(student.model).to(student.device)
         with self.module.calibrating(teacher.model), torch.no_grad():

@@ -54,7 +54,7 @@ class SearchSettings(WindowSettings):
     attention_scale: Annotated[float, Field(gt=0)] | None = None
     """Fix the attention scale. Unset, `memetic` searches it and `genetic` takes the published formula."""
     minutes: Annotated[float, Field(gt=0)] | None = None
-    """A budget for all scoring, the final comparison included."""
+    """A budget in wall time, from reading the text to the final comparison."""
     init_factors: str | None = None
     """One more seed: a one-column CSV, a `longrope` config, or a search's `best-factors.json`."""
     confirm: bool = True
