@@ -55,8 +55,8 @@ class Reader:
     def __call__(self, prompt, count, stop, total):
         assert len(prompt) + count <= total
         text = self.tokenizer.decode(prompt[-self.reach :])
-        name = re.findall(r"this (\w+) comes to$", text)[0] if self.by_name else r"\w+"
-        found = re.findall(rf"this {name} comes to (\d+)", text)
+        name = re.findall(r"of the (\w+) is$", text)[0] if self.by_name else r"\w+"
+        found = re.findall(rf"of the {name} is (\d+)", text)
         return self.tokenizer.encode(f" {found[0] if found else 'what'}{self.ending}")[:count]
 
 

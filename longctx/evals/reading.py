@@ -19,8 +19,8 @@ from longctx.runtime import console
 
 VERSION = 1
 FACTS = 8
-FACT = " The serial of this {name} comes to {value}."
-QUESTION = "\n\nQuestion: what does the serial of this {name} come to?\nAnswer: The serial of this {name} comes to"
+FACT = " The serial number of the {name} is {value}."
+QUESTION = "\n\nAccording to the text above, the serial number of the {name} is"
 NAMES = (
     "barometer", "canoe", "cello", "chisel", "compass", "easel", "helmet", "kiln", "ladder", "loom", "piano", "rifle",
     "saddle", "sofa", "stove", "telescope", "tractor", "trumpet", "violin", "wagon",
