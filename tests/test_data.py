@@ -123,7 +123,7 @@ def test_token_ids_with_a_loss_mask(tmp_path, tokenizer):
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3 is not valid CSV"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2 is not valid CSV"),
         ("a.jsonl", b'{"text": 5}', "holds int"),
-        ("a.txt.gz", gzip.compress(b"the ship " * 99)[:-9], "Cannot read"),
+        ("a.txt.gz", gzip.compress(b"the ship " * 99, mtime=0)[:-9], "Cannot read"),
         ("a.txt.zst", pa.compress(prose(0, 99).encode(), "zstd", asbytes=True)[:-9], "Cannot read"),
         ("a.parquet", b"not parquet", "Cannot read"),
         ("a.npy", b"not numpy", "not a readable"),

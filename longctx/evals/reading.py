@@ -101,7 +101,8 @@ def readings(subject: Subject, bench: Bench, length: int, count: int) -> list[di
     """For each of `count` texts: its `trials`, and its last tokens' losses when read `whole` and `cropped`."""
     decoder = functools.cache(lambda: Decoder(subject.load()))
     crop = subject.crops and subject.window < length
-    key = ["reading", VERSION, subject.identity, crop, bench.base.window, bench.text.fingerprint, len(bench.text)]
+    key = ["reading", VERSION, FACT, QUESTION, subject.identity, crop, bench.base.window]
+    key += [bench.text.fingerprint, len(bench.text)]
     with console.progress(f"{subject.label}: reading {length:,} tokens", count) as advance:
 
         def read(index: int) -> dict[str, Any]:
