@@ -15,12 +15,12 @@ from transformers import PreTrainedTokenizerBase
 ATTRIBUTES = (
     "account", "badge", "batch", "entry", "extension", "ID", "index", "invoice", "label", "licence", "locker", "lot",
     "permit", "PIN", "rating", "record", "reference", "score", "tag", "ticket", "token", "total", "volume", "voucher",
-    "booking number", "case number", "order number", "phone number", "room number", "postcode", "lookup key",
+    "booking number", "case number", "order number", "phone number", "room number", "postcode", "barcode",
 )  # fmt: skip
 STATEMENTS = (
     "The {attribute} of {name} is {value}.",
     "The {attribute} assigned to {name} is {value}.",
-    "A new {attribute} for {name} is: {value}.",
+    "A new {attribute} went to {name}: {value}.",
     "Our {attribute} for {name} was {value}.",
     "{name}'s {attribute} is {value}.",
     "{name} has {attribute} {value}.",
