@@ -11,6 +11,7 @@ import argparse
 import collections
 import contextlib
 import importlib
+import itertools
 import os
 import random
 import resource
@@ -85,16 +86,18 @@ def after_message(code: int, said: str, mend: Callable[[], object], run: Path, e
     return f"one message; once mended, {finish(run, expected)}"
 
 
-def kills(number: int, count: int, expected: list, seconds: float) -> list[str]:
-    outcomes, rng, run = [], random.Random(number), Path("killed")
-    while len(outcomes) < count:
-        shutil.rmtree(run, ignore_errors=True)
-        deadline = time.monotonic() + rng.uniform(0, seconds)
-        code, said = attempt(run, lambda: time.monotonic() > deadline, number=number)  # noqa: B023
-        if code in (-number, 128 + number):
-            outcomes.append(finish(run, expected))
-        elif code:
-            outcomes.append(f"WRONG: exit {code}, {said[-300:]}")
+def kills(count: int, expected: list, seconds: float) -> dict[str, list[str]]:
+    """The ways of stopping take turns. A run that ends before it is stopped does not count."""
+    outcomes, rng, run = collections.defaultdict(list), random.Random(0), Path("killed")
+    for index, (name, number) in zip(range(count), itertools.cycle(STOPS.items())):
+        code = 0
+        while not code:
+            shutil.rmtree(run, ignore_errors=True)
+            deadline = time.monotonic() + rng.uniform(0, seconds)
+            code, said = attempt(run, lambda: time.monotonic() > deadline, number=number)  # noqa: B023
+        outcome = finish(run, expected) if code in (-number, 128 + number) else f"WRONG: exit {code}, {said[-300:]}"
+        outcomes[f"{name} at a random moment"].append(outcome)
+        print(f"{index + 1} of {count}, {name}: {outcome}", file=sys.stderr, flush=True)
     return outcomes
 
 
@@ -156,10 +159,7 @@ if __name__ == "__main__":
         attempt(Path("unbroken"))
         reference, duration = result(Path("unbroken")), time.monotonic() - started
         cases = {
-            **{
-                f"{name} at a random moment": kills(number, len(range(at, args.kills, len(STOPS))), reference, duration)
-                for at, (name, number) in enumerate(STOPS.items())
-            },
+            **kills(args.kills, reference, duration),
             "Disk full" if args.small_disk else "File size limit": full_disks(args.small_disk, reference),
             "A stored file cut in half": truncations(reference),
         }

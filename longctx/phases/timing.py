@@ -93,10 +93,8 @@ def _step_parts(work: Workspace, model: LanguageModel, base: Base, window: int) 
     teacher = _seconds(lambda: records.extend(distil.record(model, row.teacher) for row in rows)) / len(rows)
     with objective.module.attached(model.model):
         objective.module.train_only(objective.module.part("transfer"))
-        pairs = list(zip(rows, records, strict=True))
-        transfer = _seconds(lambda: [distil.transfer_loss(model, row.student, kept, 1) for row, kept in pairs]) / len(
-            rows
-        )
+        losses = (distil.transfer_loss(model, row.student, kept, 1) for row, kept in zip(rows, records, strict=True))
+        transfer = _seconds(lambda: list(losses)) / len(rows)
         drills = _seconds(lambda: [objective.drill(step) for step in range(_STEPS_TIMED)])
     update = _seconds(objective.optimizer().step) / 2  # most steps keep the last one's preconditioner
     # Drills differ in length, so the timed ones are scaled to the usual length.

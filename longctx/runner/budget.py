@@ -66,9 +66,11 @@ class _Schedule:
     def add_gate(self, work: Workspace, window: int) -> None:
         gate = work.settings.gate
         usual = load_suite(gate.suite).trials_at(window)
-        choices, share = [*range(usual, 0, -1)], _EARLIER_GATE_SHARE
-        if work is self.works[-1]:
-            choices, share = [usual, math.ceil(usual / 2)], _LAST_GATE_SHARE
+        choices, share = [usual, math.ceil(usual / 2)], _LAST_GATE_SHARE
+        if work is not self.works[-1]:
+            # A few trials allow no miss and include the very start, so they would ask more than the whole suite does.
+            fewer = range(choices[-1] - 1, 0, -1) if work.stage == PRETRAIN else [1]
+            choices, share = [*choices, *fewer], _EARLIER_GATE_SHARE
         for trials in [gate.trials or usual] if self.is_fixed(work, "gate.trials") else choices:
             seconds = costs.suite(work, self.pace, window, trials)
             if seconds <= share * self.seconds:
