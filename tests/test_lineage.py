@@ -276,3 +276,8 @@ def test_an_evaluation_that_runs_out_of_memory_ends_in_one_message(cli, finished
     monkeypatch.setattr("longctx.model.stack.Stack.embed", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     done = cli("eval", "passkey", "--ckpt", finished)
     assert done.code == 2 and "Out of memory" in done.err
+
+
+def test_a_signal_outside_the_work_keeps_its_own_exit_code(cli, monkeypatch):
+    monkeypatch.setattr("longctx.cli.display.out", lambda _: signal.raise_signal(signal.SIGUSR1))
+    assert cli("--version").code == 128 + signal.SIGUSR1

@@ -12,8 +12,10 @@ from longctx.runtime import signals
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    try:
-        with signals.raising():
+    with signals.raising() as received:
+        try:
             app(list(sys.argv[1:] if arguments is None else arguments), prog_name="longctx")
-    except Interrupted as stop:
-        sys.exit(stop.exit_code)
+        except (SystemExit, Interrupted) as end:
+            if received:  # typer reports any interruption while it parses as Ctrl-C
+                sys.exit(Interrupted(received[0]).exit_code)
+            sys.exit(end.exit_code if isinstance(end, Interrupted) else end.code)

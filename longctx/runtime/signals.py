@@ -27,19 +27,23 @@ def _handled(handle: Callable[[int, Any], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _stop(number: int, _frame: object = None) -> None:
-    raise Interrupted(number)
+@contextmanager
+def raising() -> Iterator[list[int]]:
+    """Inside, each of the signals ends the work as Ctrl-C does. The yielded list collects them."""
+    received: list[int] = []
 
+    def handle(number: int, _frame: object) -> None:
+        received.append(number)
+        raise Interrupted(number)
 
-def raising() -> Any:
-    """Inside, each of the signals ends the work as Ctrl-C does."""
-    return _handled(_stop)
+    with _handled(handle):
+        yield received
 
 
 def ask_to_stop(number: int) -> None:
     """As if that signal had come, but never as a second one."""
     if not _waiting:
-        _stop(number)
+        raise Interrupted(number)
     _waiting[-1].append(number)
 
 
