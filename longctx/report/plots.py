@@ -155,7 +155,7 @@ def training(stages: Stages) -> Figure | None:
         )
         drills = stage.series("train", "drill_accuracy")
         if drills[0]:  # one drill a step is noisy, so it is a running mean
-            span = min(len(drills[0]), _DRILLS_AVERAGED)
+            span = min(len(drills[0]) // 3 + 1, _DRILLS_AVERAGED)
             mean = np.convolve(drills[1], np.ones(span) / span, "valid")
             _share_axis(axis).plot(drills[0][span - 1 :], mean, color="#D55E00", label="drill accuracy (right)")
         if (accuracy := stage.series("train", "passkey_accuracy"))[0]:
