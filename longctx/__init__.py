@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from longctx.api.clean import clean_run as clean_run
     from longctx.api.compare import compare_run as compare_run
+    from longctx.api.data import describe_data as describe_data
     from longctx.api.evaluate import evaluate_perplexity as evaluate_perplexity
     from longctx.api.evaluate import evaluate_retrieval as evaluate_retrieval
     from longctx.api.export import export_checkpoint as export_checkpoint
@@ -43,6 +44,7 @@ _HOMES = {
     "api.plan": ["plan_run"],
     "api.clean": ["clean_run"],
     "api.compare": ["compare_run"],
+    "api.data": ["describe_data"],
     "api.generate": ["generate"],
     "api.measure": ["evaluate_against_base"],
     "api.ruler": ["evaluate_ruler"],

@@ -20,6 +20,11 @@ def user_path(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def cache_folder(name: str) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "longctx"
+    return Path(os.environ.get("LONGCTX_CACHE", usual)).expanduser() / name
+
+
 def size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 

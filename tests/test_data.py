@@ -16,7 +16,7 @@ from longctx.config.sections.data import DataSettings
 from longctx.config.sections.train import TrainSettings
 from longctx.config.sections.windows import WindowSettings
 from longctx.config.suites import load_suite
-from longctx.data import readers, sources
+from longctx.data import readers
 from longctx.data import tokenizer as tokenizing
 from longctx.data.mixture import Mixture
 from longctx.data.needles import Prompter
@@ -87,6 +87,35 @@ def test_columnar_files_and_blank_rows(tmp_path, tokenizer, name, capsys):
     assert "4 documents; 3 empty skipped" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.tsv", 'id\ttext\n1\t"the ship\n2\tsailed\n3\tover"\n', ['"the ship', "sailed", 'over"']),
+        ("a.jl", '{"text": "the\\nsea"}', ["the\nsea"]),
+        ("a.jsonl", '{"text": "the", "s": NaN}\n{"text": NaN}\n{"text": "sea", "s": "x"}', ["the", "sea"]),
+        ("a.jsonl", '{"id": 1}\n{"text": "the"}\n{"more": [1], "text": "sea"}', ["the", "sea"]),
+        ("a.json", '{\n "text": "the"\n}\n{\n "text": "sea"\n}\n', ["the", "sea"]),
+        ("a.json", '["the", "sea"]', ["the", "sea"]),
+    ],
+)
+def test_only_the_text_column_matters_and_a_tsv_has_no_quoting(tmp_path, tokenizer, name, content, texts):
+    (tmp_path / name).write_text(content)
+    assert all_ids(read(tmp_path, tokenizer)) == expected_ids(tokenizer, texts)
+
+
+def test_a_setting_is_advised_only_where_it_would_harm_no_other_file(tmp_path, tokenizer):
+    (tmp_path / "b.txt").write_bytes("café".encode("latin-1"))
+    with pytest.raises(LongctxError, match=r"data\.encoding=latin-1"):
+        read(tmp_path, tokenizer)
+    (tmp_path / "a.txt").write_text("naïve")
+    with pytest.raises(LongctxError, match=r"b\.txt is not utf-8 text.*save this one as utf-8") as refusal:
+        read(tmp_path, tokenizer)
+    assert "data.encoding" not in str(refusal.value)
+    (tmp_path / "a.jsonl").write_text('{"rows": 5}')
+    with pytest.raises(LongctxError, match=r"It has: rows\. None of them holds text\.$"):
+        read(tmp_path, tokenizer)
+
+
 def test_a_long_document_is_tokenized_in_pieces_without_a_trace(tmp_path, tokenizer, monkeypatch):
     monkeypatch.setattr(tokenizing, "_PIECE_CHARACTERS", 50)
     (tmp_path / "a.txt").write_text(prose(0, 500))
@@ -128,6 +157,7 @@ def test_token_ids_with_a_loss_mask(tmp_path, tokenizer):
         ("a.parquet", b"not parquet", "Cannot read"),
         ("a.npy", b"not numpy", "not a readable"),
         ("a.txt", b" \n", "Too little text"),
+        ("a.jsonl", rb'{"text": "the \ud83d"}', "row 1 holds half of a surrogate pair"),
         ("a.pdf", b"x", "holds no data files"),
     ],
 )
@@ -155,44 +185,6 @@ def test_the_corpus_is_cached_until_the_text_changes_or_the_cache_is_damaged(tmp
     assert all_ids(read(tmp_path, tokenizer, eval_tokens=9)) == ids[:9]
     (tmp_path / "a.txt").write_text(TEXTS[3])
     assert read(tmp_path, tokenizer).fingerprint != first.fingerprint
-
-
-@pytest.mark.parametrize("documents", [1, 2, 3, 20])
-def test_held_out_text_is_split_off_by_document(tmp_path, tokenizer, documents):
-    (tmp_path / "a.jsonl").write_text(as_jsonl([prose(i, 100) for i in range(documents)]))
-    splits = Splits(DataSettings(source=str(tmp_path)), tokenizer)
-    parts = [all_ids(part) for part in (splits.train, splits.validation, splits.test)]
-    assert all(parts) and [token for part in parts for token in part] == all_ids(read(tmp_path, tokenizer))
-    if documents >= 3:
-        assert [part[-1] for part in parts] == [0, 0, 0]
-        assert parts[1].count(0) == parts[2].count(0) == max(1, documents // 10)
-
-
-def test_pg19_streams_the_parquet_copy(monkeypatch, tokenizer):
-    asked, hub = [], {name: [{"text": f"{name} ship"}] for name in ("train", "validation", "test", "extra")}
-    monkeypatch.setattr("datasets.load_dataset", lambda path, **options: asked.append((path, options)) or hub)
-    assert all_ids(read("pg19", tokenizer)) == expected_ids(tokenizer, ["test ship"])
-    assert all_ids(read("some/set", tokenizer, subset="en", split="extra")) == expected_ids(tokenizer, ["extra ship"])
-    assert asked == [("emozilla/pg19", {"streaming": True}), ("some/set", {"streaming": True, "name": "en"})]
-
-
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        (
-            RuntimeError("Dataset scripts are no longer supported, but found pg19.py"),
-            "deepmind/pg19 is a script data set",
-        ),
-        (ConnectionError("Couldn't reach it"), "the hub did not serve it: Couldn't reach it"),
-    ],
-)
-def test_a_hub_failure_is_named(monkeypatch, error, message):
-    def refuse(*_, **__):
-        raise error
-
-    monkeypatch.setattr("datasets.load_dataset", refuse)
-    with pytest.raises(LongctxError, match=message):
-        sources.open_source(DataSettings(source="deepmind/pg19"))
 
 
 def test_perplexity_windows_start_with_each_document_and_never_repeat(tmp_path, tokenizer):

@@ -8,7 +8,7 @@ from typing import Any
 from longctx import files
 from longctx.api.opening import Lengths, exact_lengths, settings_for
 from longctx.config import tables
-from longctx.config.recipes import Overrides
+from longctx.config.recipes import Data, Overrides
 from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN
 from longctx.data.splits import Splits
@@ -36,7 +36,7 @@ def compare_run(
     others: Sequence[str | Path] = (),
     lengths: Lengths = (),
     trials: int | None = None,
-    data: str | Path | None = None,
+    data: Data = None,
     overrides: Overrides = (),
 ) -> dict[str, Any]:
     """Measure a run's last model, passed or not, beside its base, free YaRN and any `others`.
@@ -47,7 +47,7 @@ def compare_run(
     last = next((each for each in reversed(folder.status()) if each.finished and each.stage != PRETRAIN), None)
     if last is None or last.checkpoint is None:
         raise LongctxError(f"{folder.path} has no extended model to compare yet. Finish the run first.")
-    own = Request.build(remembered=folder.remembered()).recipe
+    own = Request.build(remembered=folder.remembered()).as_begun([folder.origin(PRETRAIN).settings]).recipe
     recipe = settings_for(data, overrides, own.model_dump(exclude_unset=True))
     gate = last.stage.settings(own).gate
     if trials is not None:

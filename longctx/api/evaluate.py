@@ -5,7 +5,7 @@ from typing import Any
 
 from longctx.api.opening import Lengths, open_at_lengths
 from longctx.config import recipes, tables
-from longctx.config.recipes import Overrides
+from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
 from longctx.config.sections.gate import GateSettings
 from longctx.config.suites import load_suite
@@ -27,7 +27,7 @@ def evaluate_retrieval(
     trials: int | None = None,
     seed: int = 0,
     min_accuracy: float | None = None,
-    data: str | Path | None = None,
+    data: Data = None,
     chat: bool = False,
     two_sets: bool = False,
     overrides: Overrides = (),
@@ -65,7 +65,7 @@ def evaluate_retrieval(
 
 def evaluate_perplexity(
     ckpt: str | Path,
-    data: str | Path,
+    data: Data,
     *,
     lengths: Lengths = (),
     stride: int | str | None = None,
@@ -80,8 +80,11 @@ def evaluate_perplexity(
             raise LongctxError(f"{flag} must be at least 1, not {value}.")
     step = None if stride is None else recipes.count(stride, "--stride")
     recipe, checkpoint, exact = open_at_lengths(ckpt, data, overrides, lengths)
-    corpora = Splits(recipe.data, checkpoint.tokenizer).for_evaluation()
+    splits = Splits(recipe.data, checkpoint.tokenizer)
+    corpora = splits.for_evaluation()
     console.say(f"Scoring {' and '.join(corpus.name for corpus in corpora)}")
+    if splits.scores_training_text(checkpoint.manifest.data):
+        console.say("This source has no test split, so that includes text which the model was made with.")
     windows = {length: perplexity_windows(corpora, length, step, max_windows) for length in exact}
     planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=False)
     model = checkpoint.load(recipe.runtime, two_sets)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from longctx import files
+from longctx.config.recipes import Data, data_table
 from longctx.config.sections.data import DataSettings
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
@@ -26,10 +27,10 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 _COST_WINDOWS, _COST_POSITIONS = 3, 2048
 
 
-def _without_start_tokens(checkpoint: Checkpoint, data: str | Path | None) -> tuple[Checkpoint, str]:
+def _without_start_tokens(checkpoint: Checkpoint, data: Data) -> tuple[Checkpoint, str]:
     manifest = checkpoint.manifest
     assert manifest.factors is not None
-    settings = DataSettings(**manifest.settings.get("data", {})) if data is None else DataSettings(source=str(data))
+    settings = DataSettings(**data_table(data).get("data", manifest.data))
     corpora = Splits(settings, checkpoint.tokenizer).for_evaluation()
     length = min(manifest.window, max(map(len, corpora)))
     windows, model = perplexity_windows(corpora, length, max_windows=_COST_WINDOWS), checkpoint.load()
@@ -53,7 +54,7 @@ def export_checkpoint(
     two_sets: bool = False,
     dtype: str = "float32",
     drop_start_tokens: bool = False,
-    data: str | Path | None = None,
+    data: Data = None,
 ) -> dict[str, Any]:
     """Write `out` as `hf`, `gguf` or `csv`. It appears only once it is whole and, for `hf`, verified."""
     for flag, value, allowed in (("--format", format, ("hf", "gguf", "csv")), ("--dtype", dtype, _DTYPES)):

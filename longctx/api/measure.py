@@ -6,7 +6,7 @@ from typing import Any
 
 from longctx.api.opening import Lengths, exact_lengths, open_model, settings_for
 from longctx.config import tables
-from longctx.config.recipes import Overrides
+from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
 from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN
@@ -43,7 +43,7 @@ def evaluate_against_base(
     lengths: Lengths = (),
     trials: int | None = None,
     seed: int = 0,
-    data: str | Path | None = None,
+    data: Data = None,
     overrides: Overrides = (),
 ) -> dict[str, Any]:
     """Measure `recall`, `far_loss` or `drift`, by the thresholds of the gate.
@@ -59,13 +59,13 @@ def evaluate_against_base(
     tables.validate(Recipe, {"seed": seed}, "eval")
     recipe, checkpoint = open_model(ckpt, data, overrides)
     if data is None:
-        recipe = settings_for(None, overrides, {"data": checkpoint.manifest.settings.get("data", {})})
+        recipe = settings_for(None, overrides, {"data": checkpoint.manifest.data})
     reference = base_of(checkpoint, base)
     if is_short and reference is checkpoint:
         raise LongctxError(f"Drift is measured from a base, and {checkpoint.source} names none. Give it with --base.")
     if not same_vocabulary(checkpoint.tokenizer, reference.tokenizer):
         raise LongctxError(f"{checkpoint.source} and {reference.source} have different tokenizers.")
-    text = Splits(recipe.data, checkpoint.tokenizer).for_evaluation_of(checkpoint.manifest.settings.get("data"))[0]
+    text = Splits(recipe.data, checkpoint.tokenizer).for_evaluation_of(checkpoint.manifest.data)[0]
     console.say(f"Measuring {checkpoint.source} against {reference.source}, on {text.name}")
     subject = Subject("model", checkpoint, recipe.runtime)
     bench = Bench(Subject("base", reference, recipe.runtime), text, seed, Memo())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from longctx.config import recipes, tables
-from longctx.config.recipes import Overrides
+from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
 from longctx.errors import LongctxError
 from longctx.runner import session
@@ -20,8 +20,8 @@ def exact_lengths(lengths: Lengths) -> list[int]:
     return sorted({recipes.length(each, "--lengths") for each in lengths})
 
 
-def settings_for(data: str | Path | None, overrides: Overrides, under: tables.Table | None = None) -> Recipe:
-    table = recipes.apply_overrides({"data": {"source": str(data)}} if data is not None else {}, overrides)
+def settings_for(data: Data, overrides: Overrides, under: tables.Table | None = None) -> Recipe:
+    table = recipes.apply_overrides(recipes.data_table(data), overrides)
     recipe = recipes.check_recipe(tables.merge(under or {}, table))
     for key in tables.flatten(table):
         if not key.startswith(_USUAL_KEYS):
@@ -29,14 +29,14 @@ def settings_for(data: str | Path | None, overrides: Overrides, under: tables.Ta
     return recipe
 
 
-def open_model(ckpt: str | Path, data: str | Path | None, overrides: Overrides) -> tuple[Recipe, Checkpoint]:
+def open_model(ckpt: str | Path, data: Data, overrides: Overrides) -> tuple[Recipe, Checkpoint]:
     recipe = settings_for(data, overrides)
     session.prepare_process(recipe)
     return recipe, Checkpoint.open(resolve_checkpoint(ckpt), recipe.model.window)
 
 
 def open_at_lengths(
-    ckpt: str | Path, data: str | Path | None, overrides: Overrides, lengths: Lengths
+    ckpt: str | Path, data: Data, overrides: Overrides, lengths: Lengths
 ) -> tuple[Recipe, Checkpoint, list[int]]:
     """The lengths default to the base's window and the checkpoint's."""
     exact = exact_lengths(lengths)

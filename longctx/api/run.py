@@ -6,7 +6,7 @@ from typing import Any
 
 from longctx import files
 from longctx.config import recipes
-from longctx.config.recipes import Overrides
+from longctx.config.recipes import Data, Overrides
 from longctx.config.stage import KINDS, PRETRAIN, Stage
 from longctx.errors import LongctxError
 from longctx.phases.base import check_extension
@@ -39,7 +39,7 @@ def run(
     recipe: Source = None,
     *,
     model: Source = None,
-    data: Source = None,
+    data: Data = None,
     run_dir: str | Path = DEFAULT_RUN_DIR,
     overrides: Overrides = (),
     until: str | None = None,
@@ -87,7 +87,7 @@ def run_stage(
     finetune: bool = True,
     recipe: Source = None,
     model: Source = None,
-    data: Source = None,
+    data: Data = None,
     run_dir: str | Path = DEFAULT_RUN_DIR,
     overrides: Overrides = (),
     resume_from: Source = None,

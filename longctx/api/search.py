@@ -7,7 +7,7 @@ from typing import Any
 
 from longctx import files
 from longctx.config import recipes
-from longctx.config.recipes import Overrides
+from longctx.config.recipes import Data, Overrides
 from longctx.config.stage import Stage
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
@@ -45,7 +45,7 @@ def _workspace(request: Request, stage: Stage, folder: Path) -> tuple[Workspace,
 
 def _refuse_another_search(stored: Origin, now: Origin, folder: Path) -> None:
     """Text is known by its content, where the record has its fingerprints."""
-    moved = ("data.source",) if stored.data else ()
+    moved = ("data.source", "data.more") if stored.data else ()
     named = [text for key, text in stored.changes(now.settings).items() if key not in moved]
     named += ["the model's weights"] * (stored.parent_digest not in (None, now.parent_digest))
     named += ["the text"] * (stored.data not in ([], now.data))
@@ -96,7 +96,7 @@ def _search_into(out: Path, work: Workspace, base: Base, parent: Checkpoint, ori
 def search_factors(
     model: str | Path,
     target: int | str,
-    data: str | Path,
+    data: Data,
     out: str | Path,
     *,
     strategy: str | None = None,
@@ -121,7 +121,12 @@ def search_factors(
     finished = processes.on_main(lambda: (out / MANIFEST).exists() and (out / SEARCH).exists())
     if not finished:
         processes.on_main(lambda: files.refuse_occupied(out))
-    work, base, parent = _workspace(request, stage, out.with_name(f"{out.name}.work"))
+    folder = out.with_name(f"{out.name}.work")
+    if finished:
+        request = request.as_begun([Checkpoint.open(out).manifest.settings])
+    elif (folder / SETTINGS).exists():
+        request = request.as_begun([Origin.read(folder).settings])
+    work, base, parent = _workspace(request, stage, folder)
     origin = changes.new_origin(stage, request.recipe, None, parent.digest, work.texts(trains=False))
     origin = replace(origin, settings={"target": length, **origin.settings})
     if finished:

@@ -11,7 +11,20 @@ from typer import Argument, Option
 
 import longctx
 from longctx.cli import display, judging, recipes
-from longctx.cli.options import RUN_DIR, Accept, Ckpt, Data, Json, Model, Recipe, ResumeFrom, RunDir, Set, Target
+from longctx.cli.options import (
+    DATA_HELP,
+    RUN_DIR,
+    Accept,
+    Ckpt,
+    Data,
+    Json,
+    Model,
+    Recipe,
+    ResumeFrom,
+    RunDir,
+    Set,
+    Target,
+)
 from longctx.errors import GateFailed
 
 app = typer.Typer(
@@ -100,7 +113,7 @@ def run_stage(
 def search(
     model: Annotated[str, Option(help="A hub id, transformers folder, checkpoint or run folder.")],
     target: Annotated[str, Option(help="A token count, such as 8192, 256k or 256Ki.")],
-    data: Annotated[str, Option(help="A file, a folder, a hub data set, pg19 or builtin.")],
+    data: Annotated[list[str], Option(metavar="SOURCE", help=DATA_HELP)],
     out: Annotated[Path, Option(help="The checkpoint to write.")],
     strategy: Annotated[str | None, Option(help="memetic (the default) or genetic.")] = None,
     minutes: Annotated[float | None, Option(help="A time budget, the final comparison included.")] = None,
@@ -136,6 +149,21 @@ def export(
         options: dict[str, Any] = {"two_sets": two_sets, "dtype": dtype, "drop_start_tokens": drop_start_tokens}
         result = longctx.export_checkpoint(ckpt, out, format, data=data, **options)
     display.as_json(result) if json else display.out("\n".join([f"Wrote {result['path']}", *result["notes"]]))
+
+
+@app.command()
+def data(
+    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="As --data takes them, or conversations.")],
+    model: Annotated[str, Option(help="The model whose tokenizer and chat template read them.")],
+    target: Target = None,
+    recipe: Recipe = None,
+    overrides: Set = None,
+    json: Json = False,
+) -> None:
+    """Show what a run would read: the files of each split, tokens, lengths, and what a conversation scores."""
+    with display.working():
+        result = longctx.describe_data(sources, model, target=target, recipe=recipe, overrides=overrides or ())
+    (display.as_json if json else display.data)(result)
 
 
 @app.command()

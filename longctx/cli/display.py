@@ -20,6 +20,8 @@ from longctx.errors import LongctxError, is_out_of_memory
 from longctx.runtime.console import is_first_process, say
 from longctx.store.folder import DEFAULT_RUN_DIR, RunFolder, StageStatus
 
+_BAR = 40
+
 
 def out(content: object) -> None:
     """Users' text is never read as markup. Of several processes, only the first prints."""
@@ -128,6 +130,22 @@ def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> No
             _figures(stage.name, stage.verdict.figures())
     notes.append(f"The run takes {decimal(files.size(run_dir))} of disk.")
     out("\n".join([*dict.fromkeys(notes), f"Next: {_next_command(found, run_dir)}"]))
+
+
+def data(result: dict[str, Any]) -> None:
+    out("\n".join(result["listing"]))
+    rows = [(role, f"{each['tokens']:,}", f"{each['documents']:,}") for role, each in result["splits"].items()]
+    table(["Split", "Tokens", "Documents"], rows)
+    most = max(each["documents"] for each in result["lengths"])
+    rows = [
+        (each["label"], f"{each['documents']:,}", "#" * -(-_BAR * each["documents"] // most))
+        for each in result["lengths"]
+    ]
+    table(["Tokens in a training document", "Documents", ""], rows)
+    out("\n".join(result["notes"]))
+    if result["example"]:
+        out("The first conversation, with its scored tokens between ⟦ and ⟧:")
+        out("".join(f"⟦{part['text']}⟧" if part["scored"] else part["text"] for part in result["example"]))
 
 
 def search(result: dict[str, Any]) -> None:

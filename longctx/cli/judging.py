@@ -56,7 +56,9 @@ def evaluate(
     ],
     ckpt: Ckpt,
     lengths: Lengths = None,
-    data: Annotated[str | None, Option(help="The text to score, or a suite's haystack in place of filler.")] = None,
+    data: Annotated[
+        list[str] | None, Option(help="The text to score, or a suite's haystack in place of filler.")
+    ] = None,
     trials: Annotated[int | None, Option(help="Trials at each length. For recall, drift and far-loss: texts.")] = None,
     seed: Annotated[int | None, Option(help="Seeds the keys and the text.")] = None,
     min_accuracy: Annotated[float | None, Option(help="Suites: exit with 3 below this. Default 0.9.")] = None,
@@ -73,7 +75,13 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Measure recall, drift or perplexity, or run a retrieval suite."""
-    flags: dict[str, Any] = {"data": data, "trials": trials, "seed": seed, "min_accuracy": min_accuracy, "base": base}
+    flags: dict[str, Any] = {
+        "data": data or None,
+        "trials": trials,
+        "seed": seed,
+        "min_accuracy": min_accuracy,
+        "base": base,
+    }
     flags |= {"stride": stride, "max_windows": max_windows, "positions": positions, "tasks": tasks and tasks.split(",")}
     flags |= {"chat": chat or None, "yarn": yarn or None, "two_sets": two_sets or None}
     given = {name: value for name, value in flags.items() if value is not None}

@@ -10,7 +10,8 @@ from longctx.store.folder import DEFAULT_RUN_DIR
 
 Recipe = Annotated[str | None, Option(help="A recipe's name or file. Default: cpu; with --model, adopt or distil.")]
 Model = Annotated[str | None, Option(help="A hub id, transformers folder, checkpoint or run folder.")]
-Data = Annotated[str | None, Option(help="A file, a folder, a hub data set, pg19 or builtin.")]
+DATA_HELP = "A file, a folder, a hub data set, pg19 or builtin. Repeat it to mix sources, each with any :WEIGHT."
+Data = Annotated[list[str] | None, Option(metavar="SOURCE", help=DATA_HELP)]
 Ckpt = Annotated[str, Option(help="A checkpoint, run folder, transformers folder or hub id.")]
 RunDir = Annotated[Path, Option(help="The run folder.", callback=user_path)]
 Target = Annotated[str | None, Option(help="A token count, such as 256000, 256k or 256Ki.")]

@@ -1,10 +1,12 @@
 """From a recipe's name and `--set` overrides to a validated `Recipe`."""
 
+import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from longctx import files
 from longctx.config import tables
 from longctx.config.lengths import parse_count, parse_length, parse_target
 from longctx.config.schema import Recipe
@@ -16,6 +18,8 @@ from longctx.errors import LongctxError
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys and their values, or `key=value` strings as `--set` takes them."""
+Data = str | Path | Sequence[str | Path] | None
+_WEIGHTED = re.compile(r"(.+):\s*(-?\d*\.?\d+)")
 
 
 def recipe_path(name: str) -> Path:
@@ -78,6 +82,15 @@ def apply_overrides(table: Table, overrides: Overrides) -> Table:
     return table
 
 
+def data_table(data: Data) -> Table:
+    """The `data` table of one source or several. Each may end in `:WEIGHT`, and one without then weighs 1."""
+    named = [] if data is None else [str(data)] if isinstance(data, str | Path) else [str(each) for each in data]
+    found = [None if files.user_path(name).exists() else _WEIGHTED.fullmatch(name) for name in named]
+    sources = [match[1] if match else name for name, match in zip(named, found, strict=True)]
+    weights = [float(match[2]) if match else 1.0 for match in found] if any(found) and len(named) > 1 else []
+    return {"data": {"source": sources[0], "more": sources[1:], "weights": weights}} if named else {}
+
+
 def extension_at(recipe: Recipe, target: int) -> Extension:
     """The `extend` settings with this target's own keys laid over them."""
     shared = recipe.extend.model_dump(exclude_unset=True, exclude={"targets", "at"})
@@ -87,8 +100,12 @@ def extension_at(recipe: Recipe, target: int) -> Extension:
 
 def targets(recipe: Recipe, window: int) -> list[int]:
     """The ladder's lengths for a base with this window."""
-    lengths = (int(t[:-1]) * window if isinstance(t, str) else t for t in recipe.extend.targets)
-    return sorted({length(each, "extend.targets") for each in lengths})
+    return sorted({exact(each, window) for each in recipe.extend.targets})
+
+
+def exact(target: int | str, window: int) -> int:
+    """A checked target as a length."""
+    return length(int(target[:-1]) * window if isinstance(target, str) else target, "extend.targets")
 
 
 def check_recipe(table: Table) -> Recipe:

@@ -6,7 +6,7 @@ from longctx import files
 from longctx.config.sections.data import DataSettings
 from longctx.data.corpus import Corpus, prepare
 from longctx.data.readers import Document
-from longctx.data.sources import Split, open_source
+from longctx.data.sources import Split, open_sources
 
 _SETTINGS = DataSettings(source="builtin")
 _TOKENS = {"train": 400_000, "test": 100_000}
@@ -14,7 +14,7 @@ _TOKENS = {"train": 400_000, "test": 100_000}
 
 def code(tokenizer: PreTrainedTokenizerBase, role: str) -> Corpus:
     """`train` and `test` have no file in common."""
-    return prepare(open_source(_SETTINGS)[role], tokenizer, _SETTINGS, _TOKENS[role], chat=False)
+    return prepare(open_sources(_SETTINGS)[0].splits[role], tokenizer, _SETTINGS, _TOKENS[role], chat=False)
 
 
 def technical_prose(tokenizer: PreTrainedTokenizerBase) -> Corpus:

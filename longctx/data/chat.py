@@ -1,25 +1,38 @@
-"""Conversations through a tokenizer's chat template."""
+"""Conversations through a tokenizer's chat template. The tokens are always the template's own."""
 
+import functools
+import itertools
+import operator
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from longctx.errors import LongctxError
+from longctx.data.layouts import Conversation, Message
+from longctx.errors import LongctxError, first_line
 
 SLOT = "\ue000"
 """A private-use character that marks where content goes in a rendered template."""
+_MARK = re.compile("\U000ffff0(\\d+)\U000ffff1")
+_MARKS_ITS_ANSWERS = re.compile(r"{%-?\s*generation\s*-?%}")
 
 
-def render(tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str, prompt: bool = False) -> str:
+def _applied(tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str, **options: Any) -> Any:
     if not tokenizer.chat_template:
         raise LongctxError(f"{where} needs a chat template, and this tokenizer has none. See finetune.chat_template.")
     try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt))
-    except TemplateError as error:
-        raise LongctxError(f"{where}: the chat template refused it: {error}") from error
+        return tokenizer.apply_chat_template(messages, **options)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise LongctxError(f"{where}: the chat template refused it: {first_line(error)}") from error
+
+
+def render(
+    tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str, prompt: bool = False, **options: Any
+) -> str:
+    return str(_applied(tokenizer, messages, where, tokenize=False, add_generation_prompt=prompt, **options))
 
 
 def frame(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
@@ -28,27 +41,122 @@ def frame(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
     return before, after
 
 
-def encode_conversation(
-    tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """Token ids, and a mask that is true on the assistant's words and on the token that ends its turn."""
-    if not all(isinstance(m, dict) and isinstance(m.get("content"), str) and m.get("role") for m in messages):
-        raise LongctxError(f"{where}: each message needs a role and a content that is text.")
-    text = render(tokenizer, messages, where)
-    # Few templates mark the assistant's part, so render the frame alone and walk the two together.
-    frame = render(tokenizer, [{**m, "content": f"{SLOT}{i}{SLOT}"} for i, m in enumerate(messages)], where)
-    parts = re.split(f"{SLOT}(\\d+){SLOT}", frame)
-    spoken, cursor = np.zeros(len(text) + 1, bool), len(parts[0])
-    for index, after in zip(parts[1::2], parts[2::2], strict=True):
-        message = messages[int(index)]
-        forms = (message["content"], message["content"].strip())
-        content = next((form for form in forms if text.startswith(form + after, cursor)), None)
-        if content is None:
-            raise LongctxError(
-                f"{where}: the chat template rewrites message {int(index) + 1}, so its turn cannot be found."
-            )
-        if message["role"] == "assistant":
-            spoken[cursor : cursor + len(content) + bool(after)] = True
-        cursor += len(content) + len(after)
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    return np.array(encoded["input_ids"]), np.array([spoken[a:b].any() for a, b in encoded["offset_mapping"]])
+def turn_ender(tokenizer: PreTrainedTokenizerBase) -> str:
+    """What closes an assistant's turn: the first added token after its words, or else all the text after them."""
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": SLOT}]
+    closing = render(tokenizer, turns, "A chat turn").rpartition(SLOT)[2]
+    added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in closing]
+    return min(added, key=lambda token: (closing.index(token), -len(token)), default=closing.strip())
+
+
+def _mark(index: int) -> str:
+    return f"\U000ffff0{index}\U000ffff1"
+
+
+def _marked(message: Message, index: int) -> Message:
+    """With a mark at each end of its words, inside any space that the template may trim."""
+    content = message["content"]
+    start = len(content) - len(content.lstrip())
+    end = start + len(content.strip())
+    return {**message, "content": content[:start] + _mark(index) + content[start:end] + _mark(index) + content[end:]}
+
+
+def _shared_start(first: str, second: str) -> int:
+    return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, first, second)))
+
+
+@dataclass(frozen=True)
+class ChatEncoder:
+    """Finds the assistant's turns between the other roles' words.
+
+    Only those words are marked, so a template may rewrite, trim or add to an answer in any way.
+    """
+
+    tokenizer: PreTrainedTokenizerBase
+
+    @functools.cached_property
+    def ender(self) -> str:
+        return turn_ender(self.tokenizer)
+
+    @functools.cached_property
+    def _until_the_user(self) -> str:
+        """What lies between an answer and the user's next words."""
+        turns = [{"role": role, "content": SLOT} for role in ("user", "assistant", "user")]
+        return render(self.tokenizer, turns, "A chat turn").split(SLOT)[-2]
+
+    def _lead(self, before: list[Message], where: str, options: dict[str, Any]) -> tuple[str, str]:
+        """What the model is given after the last of `before` and ahead of its answer, and the header in that."""
+        closed, prompted = (
+            _MARK.split(render(self.tokenizer, before, where, prompt, **options))[-1] for prompt in (False, True)
+        )
+        if closed == prompted:  # the template has no generation prompt
+            answered = render(self.tokenizer, [*before, {"role": "assistant", "content": SLOT}], where, **options)
+            prompted = _MARK.split(answered)[-1].rpartition(SLOT)[0].rstrip(" ")
+        return prompted.lstrip(), prompted[_shared_start(closed, prompted) :]
+
+    def _turns(self, text: str, start: int, end: int, header: str, count: int) -> list[tuple[int, int]]:
+        """The spans of `count` answers in a row, which lie between `start` and the next words at `end`."""
+        if self.ender and (last := text.rfind(self.ender, start, end)) >= 0:
+            end = last + len(self.ender)
+        elif end < len(text):
+            end -= _shared_start(text[start:end][::-1], self._until_the_user[::-1])
+        cuts = [start]
+        if count > 1 and header.strip():
+            for match in re.finditer(rf"\s*{re.escape(header.lstrip())}", text[start:end]):
+                cuts += [start + match.start(), start + match.end()]
+        return list(zip(cuts[::2], [*cuts[1::2], end], strict=True))
+
+    def _spoken(self, conversation: Conversation, text: str, where: str) -> np.ndarray:
+        messages, options = conversation.messages, conversation.options
+        marked = [each if each["role"] == "assistant" else _marked(each, at) for at, each in enumerate(messages)]
+        parts = _MARK.split(render(self.tokenizer, marked, where, **options))
+        if "".join(parts[::2]) != text:
+            raise LongctxError(f"{where}: the chat template rewrites a user's or a tool's words, so no turn is found.")
+        places = np.cumsum([len(part) for part in parts[::2]]).tolist()
+        ends = {int(index): order for order, index in enumerate(parts[1::2])}
+        spoken, leads = np.zeros(len(text), bool), dict[str, tuple[str, str]]()
+        for first, message in enumerate(messages):
+            if message["role"] != "assistant" or (first and messages[first - 1]["role"] == "assistant"):
+                continue
+            count = next((at for at, each in enumerate(messages[first:]) if each["role"] != "assistant"), None)
+            count = count or len(messages) - first
+            order = max((ends[index] for index in range(first) if index in ends), default=-1)
+            follows = first - 1 in ends
+            before = marked[:first] if follows else [_marked({"role": "user", "content": "a"}, 0)]
+            if before[-1]["role"] not in leads:
+                leads[before[-1]["role"]] = self._lead(before, where, options)
+            lead, header = leads[before[-1]["role"]]
+            start, end = places[order] if order >= 0 else 0, places[order + 1]
+            if follows:
+                between = text[start:end].lstrip()
+                start = end - len(between) + _shared_start(between, lead)
+            else:
+                start = max(text.find(header, start, end), start) + len(header)
+            turns = self._turns(text, start, end, header, count)
+            for at, (low, high) in enumerate(turns):
+                spoken[low:high] = conversation.scores(first + (at if len(turns) == count else count - 1))
+        return spoken
+
+    def _by_the_templates_mask(self, conversation: Conversation, where: str) -> tuple[np.ndarray, np.ndarray]:
+        options = {"return_dict": True, "return_assistant_tokens_mask": True, "tokenizer_kwargs": {"verbose": False}}
+        found = _applied(self.tokenizer, conversation.messages, where, **options, **conversation.options)
+        ids, mask = np.array(found["input_ids"]), np.array(found["assistant_masks"], bool)
+        for end in np.flatnonzero(mask[:-1] & ~mask[1:]) + 1:  # some templates leave the end token out of the mask
+            for count in range(1, 4):
+                if self.ender and self.tokenizer.decode(ids[end : end + count]).strip() == self.ender:
+                    mask[end : end + count] |= self.ender not in self.tokenizer.decode(ids[max(end - 2, 0) : end])
+                    break
+        return ids, mask
+
+    def __call__(self, conversation: Conversation, where: str) -> tuple[np.ndarray, np.ndarray]:
+        """Token ids, and a mask that is true on the assistant's words and on the token that ends its turn."""
+        messages = conversation.messages
+        text = render(self.tokenizer, messages, where, **conversation.options)
+        all_scored = all(conversation.scores(at) for at, each in enumerate(messages) if each["role"] == "assistant")
+        if all_scored and _MARKS_ITS_ANSWERS.search(str(self.tokenizer.chat_template)):
+            return self._by_the_templates_mask(conversation, where)
+        before = np.append(0, np.cumsum(self._spoken(conversation, text, where)))
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts, ends = np.array(encoded["offset_mapping"], int).reshape(-1, 2).T
+        # A tokenizer that trims offsets gives a token of spaces no width. It goes with the character before it.
+        return np.array(encoded["input_ids"]), before[ends] > before[np.minimum(starts, np.maximum(ends - 1, 0))]

@@ -2,8 +2,7 @@
 
 import array
 import hashlib
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +13,9 @@ from transformers import PreTrainedTokenizerBase
 
 from longctx import files
 from longctx.config.sections.data import DataSettings
+from longctx.data import first_rules
 from longctx.data import tokenizer as tokens
-from longctx.data.chat import encode_conversation
+from longctx.data.chat import ChatEncoder
 from longctx.data.readers import Document
 from longctx.data.sources import Split
 from longctx.errors import LongctxError
@@ -25,13 +25,14 @@ _BATCH_CHARACTERS = 2**19
 _BATCH_TOKENS = 2**20
 _FILES = {"tokens.bin": np.uint32, "mask.bin": np.bool_, "offsets.bin": np.int64}
 
+Advance = Callable[[float, str], None]
 Piece = tuple[Any, np.ndarray | None]
 """Token ids and their loss mask. `None` for ids ends a document."""
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """A run of consecutive documents, each ending in EOS."""
+    """A run of consecutive documents. A text ends in EOS, and a conversation is as its template gives it."""
 
     name: str
     folder: Path
@@ -39,6 +40,8 @@ class Corpus:
     start_tokens: np.ndarray
     offsets: np.ndarray
     """Where each document starts in the files, and where the last one ends."""
+    is_cut: bool = False
+    """The token budget ended inside the last document."""
     _maps: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -51,6 +54,16 @@ class Corpus:
     def starts(self) -> np.ndarray:
         """The offsets, counted from this corpus's first token."""
         return self.offsets - self.offsets[0]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def between(self, start: int, end: int) -> Self:
+        """Those tokens as a corpus. Its first and last documents may be cut."""
+        low, high = self.offsets[0] + start, self.offsets[0] + end
+        inner = self.offsets[np.searchsorted(self.offsets, low, "right") : np.searchsorted(self.offsets, high)]
+        return replace(self, offsets=np.concatenate([[low], inner, [high]]))
 
     def _read(self, name: str, index: np.ndarray) -> np.ndarray:
         if name not in self._maps:
@@ -70,24 +83,19 @@ class Corpus:
         if len(self) < count:
             raise LongctxError(f"Too little text: {self.name} has {len(self):,} tokens, and {purpose} needs {count:,}.")
 
-    def divide(self, share: float, names: tuple[str, str], keep: int = 1) -> tuple[Self, Self]:
+    def divide(self, share: float, names: tuple[str, str], keep: int, slack: float) -> tuple[Self, Self]:
         """Take about `share` of the tokens off the end, in whole documents, leaving at least `keep` of them.
 
-        With too few documents for that, the cut falls inside one. The two parts never overlap.
+        With too few documents, or where whole ones miss the share by more than `slack` times it, the cut falls inside
+        one. The two parts never overlap.
         """
         offsets, point = self.offsets, int(self.offsets[-1] - max(1, share * len(self)))
-        if len(offsets) - 1 > keep:
-            cut = int(np.clip(np.abs(offsets - point).argmin(), keep, len(offsets) - 2))
-        else:
+        cut = int(np.clip(np.abs(offsets - point).argmin(), keep, len(offsets) - 2))
+        if len(offsets) - 1 <= keep or abs(offsets[cut] - point) > slack * (offsets[-1] - point):
             offsets = np.sort(np.append(offsets[offsets != point], [point, point] if point == offsets[0] else point))
             cut = int(np.searchsorted(offsets, point, "right")) - 1
         first, second = (f"{self.name}, {name} part" for name in names)
         return replace(self, name=first, offsets=offsets[: cut + 1]), replace(self, name=second, offsets=offsets[cut:])
-
-
-def cache_root() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "longctx"
-    return Path(os.environ.get("LONGCTX_CACHE", usual)).expanduser() / "corpora"
 
 
 def _checked_ids(document: Document, vocabulary: int) -> Iterator[Piece]:
@@ -102,10 +110,10 @@ def _checked_ids(document: Document, vocabulary: int) -> Iterator[Piece]:
         yield ids, None if document.mask is None else document.mask[start : start + _BATCH_TOKENS]
 
 
-def _tokenized(split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool) -> Iterator[Piece]:
+def _tokenized(split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool, rules: int) -> Iterator[Piece]:
     """Text is held back until there is enough of it to tokenize on every core."""
     held: list[str | None] = []
-    size = 0
+    size, encoder = 0, ChatEncoder(tokenizer)
 
     def flush() -> Iterator[Piece]:
         nonlocal size
@@ -118,10 +126,14 @@ def _tokenized(split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool) -> 
         if document.ids is not None:
             yield from flush()
             yield from _checked_ids(document, len(tokenizer))
-        elif document.messages:
+        elif (conversation := document.conversation) and conversation.messages:
             yield from flush()
-            ids, mask = encode_conversation(tokenizer, document.messages, document.where)
-            opening = int(len(ids) > 0 and ids[0] in tokens.start_tokens(tokenizer))  # windows add their own BOS
+            if rules == 1:
+                ids, mask = first_rules.encode_conversation(tokenizer, conversation.given, document.where)
+            else:
+                ids, mask = encoder(conversation, document.where)
+            in_windows = rules == 1 or not chat  # those add their own BOS
+            opening = int(in_windows and len(ids) > 0 and ids[0] in tokens.start_tokens(tokenizer))
             yield ids[opening:], mask[opening:]
         for text in tokens.pieces(document):
             if chat:
@@ -134,7 +146,8 @@ def _tokenized(split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool) -> 
     yield from flush()
 
 
-def _write(folder: Path, pieces: Iterator[Piece], eos: int, budget: int, advance: Callable[[float, str], None]) -> None:
+def _write(folder: Path, pieces: Iterator[Piece], eos: int | None, budget: int, advance: Advance) -> None:
+    """Without an `eos`, documents are stored as they come, and the budget cuts none."""
     offsets, count, skipped, sha = array.array("q", [0]), 0, 0, hashlib.sha256()
     last, masked = None, False
     with (folder / "tokens.bin").open("wb") as token_file, (folder / "mask.bin").open("wb") as mask_file:
@@ -144,22 +157,27 @@ def _write(folder: Path, pieces: Iterator[Piece], eos: int, budget: int, advance
                 skipped += 1
                 continue
             if ended:
-                ids, mask = ([], None) if last == eos else ([eos], np.array([not masked]))
-            data = np.asarray(ids, np.uint32)[: budget - count]
+                ids, mask = ([], None) if eos in (last, None) else ([eos], np.array([not masked]))
+            data = np.asarray(ids, np.uint32)[: None if eos is None else budget - count]
             scored = np.ones(len(data), bool) if mask is None else np.asarray(mask, bool)[: len(data)]
             for values, file in ((data, token_file), (scored, mask_file)):
                 file.write(values.tobytes())
                 sha.update(values.tobytes())
             count += len(data)
             last, masked = (data[-1] if len(data) else last), mask is not None
-            if ended or count == budget:
+            full = count >= budget and (ended or eos is not None)
+            if ended or full:
                 offsets.append(count)
-            if count == budget:
+            if full:
                 break
             advance(count, f"{count:,} tokens, {len(offsets) - 1:,} documents")
-    (folder / "offsets.bin").write_bytes(offsets.tobytes())
+    _finish(folder, np.asarray(offsets), sha.hexdigest(), skipped)
+
+
+def _finish(folder: Path, offsets: np.ndarray, digest: str, skipped: int) -> None:
+    (folder / "offsets.bin").write_bytes(offsets.astype(np.int64).tobytes())
     sizes = {name: (folder / name).stat().st_size for name in _FILES}
-    files.write_record(folder / "corpus.json", {"sha256": sha.hexdigest(), "skipped": skipped, "sizes": sizes})
+    files.write_record(folder / "corpus.json", {"sha256": digest, "skipped": skipped, "sizes": sizes})
 
 
 def _intact(folder: Path) -> bool:
@@ -170,28 +188,54 @@ def _intact(folder: Path) -> bool:
         return False
 
 
+def cached(name: str, key: list[Any], start_tokens: np.ndarray, write: Callable[[Path], None]) -> tuple[Corpus, bool]:
+    """The corpus that `write` makes, from the cache if it is there and whole, and whether it was made just now."""
+    folder = files.cache_folder("corpora") / files.digest([files.FORMAT_VERSION, *key])
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if fresh := not _intact(folder):
+            files.remove(folder)
+            with files.atomic(folder) as partial:
+                partial.mkdir()
+                write(partial)
+    record, offsets = files.read_record(folder / "corpus.json"), np.fromfile(folder / "offsets.bin", np.int64)
+    return Corpus(name, folder, record["sha256"][:20], start_tokens, offsets), fresh
+
+
 def prepare(
     split: Split, tokenizer: PreTrainedTokenizerBase, settings: DataSettings, budget: int, chat: bool
 ) -> Corpus:
-    """The split's first `budget` tokens, from the cache if they are there and whole."""
-    key = [files.FORMAT_VERSION, split.identity, tokens.fingerprint(tokenizer), settings.column, settings.encoding]
-    folder = cache_root() / files.digest([*key, budget, chat])
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        fresh = not _intact(folder)
-        if fresh:
-            files.remove(folder)
-            with (
-                files.atomic(folder) as partial,
-                console.progress(f"Tokenizing {split.name}, at most", budget) as advance,
-            ):
-                partial.mkdir()
-                _write(partial, _tokenized(split, tokenizer, chat), tokens.end_token(tokenizer), budget, advance)
-    record, offsets = files.read_record(folder / "corpus.json"), np.fromfile(folder / "offsets.bin", np.int64)
-    corpus = Corpus(split.name, folder, record["sha256"][:20], tokens.start_tokens(tokenizer), offsets)
+    """The split's first `budget` tokens."""
+
+    def write(folder: Path) -> None:
+        eos = None if chat and settings.rules > 1 else tokens.end_token(tokenizer)
+        with console.progress(f"Tokenizing {split.name}, at most", budget) as advance:
+            _write(folder, _tokenized(split, tokenizer, chat, settings.rules), eos, budget, advance)
+
+    key = [split.identity, tokens.fingerprint(tokenizer), settings.column, settings.encoding, budget, chat]
+    key += [settings.rules] * (settings.rules > 1)
+    corpus, fresh = cached(split.name, key, tokens.start_tokens(tokenizer), write)
     if fresh:
-        notes = f"; {record['skipped']:,} empty skipped" if record["skipped"] else ""
-        notes += "; stopped at the token budget" if len(corpus) == budget else ""
-        console.say(f"{split.name}: {len(corpus):,} tokens in {len(offsets) - 1:,} documents{notes}")
+        skipped = files.read_record(corpus.folder / "corpus.json")["skipped"]
+        notes = f"; {skipped:,} empty skipped" if skipped else ""
+        notes += "; stopped at the token budget" if len(corpus) >= budget else ""
+        console.say(f"{split.name}: {len(corpus):,} tokens in {len(corpus.sizes):,} documents{notes}")
     corpus.require(2, "any use")
-    return corpus
+    return replace(corpus, is_cut=len(corpus) == budget)
+
+
+def joined(name: str, parts: Sequence[Corpus]) -> Corpus:
+    """The parts' documents, one part after the other."""
+    bounds = [[part.fingerprint, int(part.offsets[0]), int(part.offsets[-1])] for part in parts]
+    key = ["joined", files.digest(bounds)]
+
+    def write(folder: Path) -> None:
+        with (folder / "tokens.bin").open("wb") as token_file, (folder / "mask.bin").open("wb") as mask_file:
+            for part in parts:
+                for start in range(0, len(part), _BATCH_TOKENS):
+                    index = np.arange(start, min(start + _BATCH_TOKENS, len(part)))
+                    token_file.write(part.ids(index).astype(np.uint32).tobytes())
+                    mask_file.write(part.scored(index).tobytes())
+        _finish(folder, np.cumsum(np.concatenate([[0], *(part.sizes for part in parts)])), files.digest(bounds), 0)
+
+    return cached(name, key, parts[0].start_tokens, write)[0]

@@ -8,6 +8,7 @@ import numpy as np
 
 from longctx.batch import Batch
 from longctx.config.sections.train import USUAL_STEPS, TrainSettings
+from longctx.data.conversations import Conversations
 from longctx.data.corpus import Corpus
 from longctx.data.needles import Prompter
 from longctx.data.windows import FULL, cut_window, repeat_row
@@ -34,6 +35,8 @@ class Mixture:
     """The span of long windows. Pretraining has none."""
     chat: Corpus | None = None
     """Conversations take the short windows' place, and long windows then score only their answers."""
+    whole: Conversations | None = None
+    """The same conversations, each to be a row of its own. Without this they are cut into windows, like text."""
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -56,6 +59,8 @@ class Mixture:
 
     def _windows(self, corpus: Corpus) -> tuple[int, int]:
         """How many slots the corpus fills, and the step from one to the next."""
+        if self.whole and corpus is self.chat:
+            return len(self.whole.slots(self.slot_tokens)), 1
         size = self.slot_tokens - len(corpus.start_tokens)
         if self.settings.overlap >= size:
             raise LongctxError(f"overlap ({self.settings.overlap:,}) must be shorter than the window ({size:,}).")
@@ -112,6 +117,8 @@ class Mixture:
         settings, corpus, rows = self.settings, self.chat or self.corpus, []
         needle_share = 0 if self.chat else settings.short_needle_share if self.target else settings.needle_share
         start = self._start(corpus, sample)
+        if self.whole:
+            return [self.whole.row(index) for index in self.whole.slots(self.slot_tokens)[start]]
         for index in range(self.slot_tokens // length):
             draw = rng.random()
             if draw >= 1 - settings.repeat_share and not self.chat:
@@ -149,7 +156,7 @@ class Mixture:
                 rows += self._long_rows(sample, rng)
         return rows
 
-    def validation(self, corpus: Corpus, chat: Corpus | None = None) -> tuple[list[Batch], list[Batch]]:
+    def validation(self, corpus: Corpus, chat: Corpus | Conversations | None = None) -> tuple[list[Batch], list[Batch]]:
         """Held-out text windows, and passkey windows if training has any, cut as the longest training ones are."""
         settings, rng = self.settings, np.random.default_rng([self.seed, 2**32])
         long = self.target is not None and self.short_share < 1
@@ -159,5 +166,8 @@ class Mixture:
         def rows(source: Corpus, span: int, long: bool, needle: bool) -> list[Batch]:
             return [self._row(source, int(at * max(len(source) - span, 0)), span, long, needle, rng) for at in places]
 
-        text = rows(chat, max(self.lengths), False, False) if chat else rows(corpus, span, long, False)
+        if isinstance(chat, Conversations):
+            text = [chat.row(index) for index in dict.fromkeys(chat.usable[(places * len(chat.usable)).astype(int)])]
+        else:
+            text = rows(chat, max(self.lengths), False, False) if chat else rows(corpus, span, long, False)
         return text, rows(corpus, span, long, True) if settings.needle_share or settings.short_needle_share else []

@@ -4,33 +4,28 @@ import csv
 import glob
 import io
 import json
-import shutil
-import tempfile
+import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pyarrow
+import pyarrow.parquet
 
 from longctx.config.sections.data import DataSettings
+from longctx.data.formats import COMPRESSIONS, format_of, mask_path
+from longctx.data.layouts import Conversation, conversation_in
 from longctx.errors import LongctxError, first_line
 
 MAX_DOCUMENT_CHARACTERS = 2**31
 _BLOCK_CHARACTERS = 2**18
 _ROWS_AT_A_TIME = 16
-_FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-    ".npy": "npy",
-}
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-SUFFIXES = ", ".join(_FORMATS)
+_ROWS_TO_FIND_THE_COLUMN = 1000
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -41,37 +36,41 @@ class Document:
     blocks: Iterable[str] = ()
     ids: np.ndarray | None = None
     mask: np.ndarray | None = None
-    messages: list[Any] | None = None
+    conversation: Conversation | None = None
 
 
-def format_of(path: Path) -> str | None:
-    if path.name.endswith(".mask.npy"):
-        return None
-    inner = path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path
-    return _FORMATS.get(inner.suffix.lower())
+@dataclass(frozen=True)
+class Reading:
+    """How to read, and what to advise where that fails."""
 
+    settings: DataSettings
+    chat: bool = False
+    alone: bool = True
+    """The file is the only one, so a setting that suits it harms no other."""
 
-def mask_path(path: Path) -> Path:
-    return path.with_suffix(".mask.npy")
-
-
-def _encoding(settings: DataSettings) -> str:
-    return "utf-8-sig" if settings.encoding == "utf-8" else settings.encoding
+    @property
+    def column_key(self) -> str:
+        return "finetune.column" if self.chat else "data.column"
 
 
 @contextmanager
-def _open_text(path: Path, settings: DataSettings) -> Iterator[IO[str]]:
+def _open_text(path: Path, reading: Reading) -> Iterator[IO[str]]:
     """Decompressed by Arrow, which notices a stream that was cut short, and decoded with any line ending."""
+    encoding = reading.settings.encoding
     try:
-        stream = pyarrow.input_stream(str(path), _COMPRESSIONS.get(path.suffix.lower()))
-        with io.TextIOWrapper(stream, _encoding(settings)) as handle:
+        stream = pyarrow.input_stream(str(path), COMPRESSIONS.get(path.suffix.lower()))
+        with io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding) as handle:
             yield handle
     except UnicodeError as error:
-        raise LongctxError(
-            f"{path} is not {settings.encoding} text. Name its encoding, as in --set data.encoding=latin-1."
-        ) from error
+        raise LongctxError(f"{path} is not {encoding} text. {_encoding_advice('latin-1', reading)}") from error
     except OSError as error:
         raise LongctxError(f"Cannot read {path}: {first_line(error)}") from error
+
+
+def _encoding_advice(example: str, reading: Reading) -> str:
+    if reading.alone:
+        return f"Name its encoding, as in --set data.encoding={example}."
+    return f"A source's files must share one encoding, so save this one as {reading.settings.encoding}."
 
 
 def check_size(where: object, characters: int) -> None:
@@ -79,12 +78,14 @@ def check_size(where: object, characters: int) -> None:
         raise LongctxError(f"{where} is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters a document. Split it.")
 
 
-def _text_blocks(path: Path, settings: DataSettings) -> Iterator[str]:
+def _text_blocks(path: Path, reading: Reading) -> Iterator[str]:
     check_size(path, path.stat().st_size)
-    with _open_text(path, settings) as handle:
+    with _open_text(path, reading) as handle:
         while block := handle.read(_BLOCK_CHARACTERS):
             if "\0" in block:
-                raise LongctxError(f"{path} holds NUL characters. If it is UTF-16, use --set data.encoding=utf-16.")
+                raise LongctxError(
+                    f"{path} holds NUL characters, as utf-16 does. {_encoding_advice('utf-16', reading)}"
+                )
             yield block
 
 
@@ -106,104 +107,144 @@ def _plain(name: str) -> str:
     return name.strip(' "\ufeff\r\n').casefold()
 
 
-def rows_as_documents(rows: Iterable[dict[str, Any]], where: str, column: str) -> Iterator[Document]:
+def _document(row: Row, place: str, reading: Reading) -> Document | None:
+    """None where the row has neither the column nor a usual layout of a conversation."""
+    column = reading.settings.column
+    fields = {_plain(key): value for key, value in row.items()}
+    fields |= {_plain(column): row[column]} if column in row else {}
+    value = fields.get(_plain(column))
+    if _plain(column) not in fields or isinstance(value, list) or reading.chat:
+        named = _plain(column) if _plain(column) in fields else None
+        is_usual = column in ("text", "messages")
+        found = conversation_in(fields, named, place) if named or is_usual else None
+        return found and Document(place, conversation=found)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return Document(place)
+    if not isinstance(value, str):
+        raise LongctxError(f"{place}: column {column!r} holds {type(value).__name__}, not text.")
+    text = value.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return Document(place, (text[i : i + _BLOCK_CHARACTERS] for i in range(0, len(text), _BLOCK_CHARACTERS)))
+
+
+def _no_column(row: Row, where: str, reading: Reading) -> LongctxError:
+    if not any(isinstance(value, str | list) for value in row.values()):
+        advice = "None of them holds text."
+    elif reading.alone:
+        advice = f"Set {reading.column_key}."
+    else:
+        advice = "If it is not data, move it out of the folder. A source's tables must share one name for the column."
+        advice += f" If they do, give it in {reading.column_key}."
+    return LongctxError(f"{where} has no column {reading.settings.column!r}. It has: {', '.join(row)}. {advice}")
+
+
+def rows_as_documents(rows: Iterable[Row], where: str, reading: Reading) -> Iterator[Document]:
+    """A row without the column is empty, unless no row has it."""
+    lacking, found = None, False
     for number, row in enumerate(rows, 1):
-        name = column if column in row else next((key for key in row if _plain(key) == _plain(column)), None)
-        if name is None:
-            raise LongctxError(f"{where} has no column {column!r}. It has: {', '.join(row)}. Set data.column.")
-        value, place = row[name], f"{where}, row {number}"
-        if isinstance(value, list):
-            yield Document(place, messages=value)
-        elif isinstance(value, str) or value is None:
-            text = (value or "").removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-            yield Document(place, (text[i : i + _BLOCK_CHARACTERS] for i in range(0, len(text), _BLOCK_CHARACTERS)))
-        else:
-            raise LongctxError(f"{place}: column {name!r} holds {type(value).__name__}, not text.")
+        document = _document(row, f"{where}, row {number}", reading)
+        found = found or document is not None
+        lacking = lacking or row
+        if not found and number == _ROWS_TO_FIND_THE_COLUMN:
+            break
+        yield document or Document(where)
+    if lacking and not found:
+        raise _no_column(lacking, where, reading)
 
 
-def _delimiter(path: Path, settings: DataSettings) -> str:
-    """The separator under which the header names the wanted column."""
-    with _open_text(path, settings) as handle:
-        header = next((line for line in handle if line.strip()), "")
-    usual = "\t" if ".tsv" in path.suffixes else ","
-    named = [mark for mark in ",;\t" if mark in header and _plain(settings.column) in map(_plain, header.split(mark))]
-    return named[0] if named else usual
+def _json_values(handle: IO[str], path: Path) -> Iterator[Any]:
+    """A value may run over several lines, as an array or a printed object does."""
+    decoder = json.JSONDecoder()
+    for number, line in enumerate(handle, 1):
+        try:
+            yield from [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError:
+            text, at = line + handle.read(), 0
+            try:
+                while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
+                    value, at = decoder.raw_decode(text, at)
+                    yield value
+            except json.JSONDecodeError as error:
+                broken = number + error.lineno - 1
+                raise LongctxError(f"{path}, line {broken} is not valid JSON: {error.msg}.") from error
 
 
-def _check_csv(path: Path, settings: DataSettings, delimiter: str) -> None:
-    """pandas drops or shifts the extra fields of some rows without a word, so count them first."""
+def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
+    with _open_text(path, reading) as handle:
+        for value in _json_values(handle, path):
+            is_turns = isinstance(value, list) and all(isinstance(v, dict) and "role" in v for v in value[:1])
+            for row in value if isinstance(value, list) and not is_turns else [value]:
+                yield row if isinstance(row, dict) else {reading.settings.column: row}
+
+
+def _dialect(path: Path, reading: Reading) -> dict[str, Any]:
+    """The separator is the one under which the header names the column.
+
+    A TSV has no quoting. pandas and spreadsheets quote it even so, which shows where a field spans lines.
+    """
+    with _open_text(path, reading) as handle:
+        lines = (line for line in handle if line.strip())
+        header, column = next(lines, ""), _plain(reading.settings.column)
+        named = [mark for mark in ",;\t" if mark in header and column in map(_plain, header.split(mark))]
+        mark = named[0] if named else "\t" if format_of(path) == "tsv" else ","
+        bare = format_of(path) == "tsv" and mark == "\t" and '"' not in header and reading.settings.rules > 1
+        bare = bare and all(line.count(mark) == header.count(mark) for line in lines)
+    return {"delimiter": mark, "quoting": csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL}
+
+
+def _csv_rows(path: Path, reading: Reading) -> Iterator[Row]:
     csv.field_size_limit(MAX_DOCUMENT_CHARACTERS - 1)
-    with _open_text(path, settings) as handle:
-        reader, width, line = csv.reader(handle, delimiter=delimiter, strict=True), 0, 1
+    dialect = _dialect(path, reading)
+    with _open_text(path, reading) as handle:
+        reader, header, line = csv.reader(handle, strict=True, **dialect), list[str](), 1
         try:
             for row in reader:
-                width = width or (len(row) if "".join(row).strip() else 0)
-                if width and any(row[width:]):
-                    raise csv.Error(f"it has {len(row)} fields and the header has {width}")
+                if header and any(row[len(header) :]):
+                    raise csv.Error(f"it has {len(row)} fields and the header has {len(header)}")
+                if "".join(row).strip():
+                    yield from [dict(zip(header, row, strict=False))] if header else []
+                    header = header or row
                 line = reader.line_num + 1
         except csv.Error as error:
             raise LongctxError(f"{path}, line {line} is not valid CSV: {error}.") from error
 
 
-def _name_broken_json(path: Path, settings: DataSettings) -> None:
-    """Arrow counts rows within a block, so read the file again to find the line."""
-    with _open_text(path, settings) as handle:
-        number = 0
-        try:
-            for number, line in enumerate(handle):
-                whole_file = number == 0 and line.lstrip().startswith("[")
-                if line.strip() and not isinstance(
-                    json.loads(line + handle.read() if whole_file else line), dict | list
-                ):
-                    raise json.JSONDecodeError("expected an object", "", 0)
-        except json.JSONDecodeError as error:
-            at = number + (error.lineno if whole_file else 1)
-            raise LongctxError(f"{path}, line {at} is not valid JSON: {error.msg}.") from error
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every message and tool call the keys of all the others."""
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return {k: without_nulls(v) for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
-def load_stream(path: str, **options: Any) -> Any:
+def quiet_datasets() -> Any:
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # its errors are reported once, by the caller
     datasets.disable_progress_bars()
-    return datasets.load_dataset(path, streaming=True, **options)
+    return datasets
 
 
-@contextmanager
-def _as_utf8(path: Path, settings: DataSettings) -> Iterator[Path]:
-    """The JSON and CSV loaders each honour encodings and compression only in part, so they get a plain copy."""
-    if settings.encoding == "utf-8" and path.suffix.lower() not in _COMPRESSIONS:
-        yield path
-        return
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as copy:
-        with _open_text(path, settings) as original:
-            shutil.copyfileobj(original, copy)
-        copy.flush()
-        yield Path(copy.name)
+def _arrow_rows(path: Path, kind: str) -> Iterator[Row]:
+    try:
+        if kind == "parquet":
+            batches = pyarrow.parquet.ParquetFile(path, pre_buffer=False).iter_batches(_ROWS_AT_A_TIME)
+            rows = (row for batch in batches for row in batch.to_pylist())
+        elif kind == "saved":
+            rows = quiet_datasets().load_from_disk(str(path)).with_format(None)
+        else:
+            rows = quiet_datasets().load_dataset("arrow", data_files=glob.escape(str(path)), streaming=True)["train"]
+        yield from ({key: without_nulls(value) for key, value in row.items()} for row in rows)
+    except Exception as error:  # Arrow and datasets each raise their own
+        raise LongctxError(f"Cannot read {path} as {kind}: {first_line(error)}") from error
 
 
-def _table_rows(path: Path, kind: str, settings: DataSettings) -> Iterator[dict[str, Any]]:
-    options: dict[str, Any] = {"batch_size": _ROWS_AT_A_TIME} if kind == "parquet" else {}
-    if kind == "csv":
-        options = {"sep": _delimiter(path, settings), "na_filter": False, "index_col": False}
-        options |= {"chunksize": _ROWS_AT_A_TIME, "converters": {settings.column: str}}
-        _check_csv(path, settings, options["sep"])
-    with _as_utf8(path, settings) if kind in ("csv", "json") else nullcontext(path) as readable:
-        try:
-            if readable.stat().st_size:
-                yield from load_stream(kind, data_files=glob.escape(str(readable)), split="train", **options)
-        except Exception as error:  # Arrow and pandas each raise their own
-            if kind == "json":
-                _name_broken_json(path, settings)
-            raise LongctxError(f"Cannot read {path} as {kind}: {first_line(error)}") from error
-
-
-def read_file(path: Path, settings: DataSettings) -> Iterator[Document]:
+def read_file(path: Path, reading: Reading) -> Iterator[Document]:
     kind = format_of(path) or "text"
-    if kind == "text":
-        yield Document(str(path), _text_blocks(path, settings))
+    if kind in ("text", "code"):
+        yield Document(str(path), _text_blocks(path, reading))
     elif kind == "npy":
         yield from _arrays(path)
+    elif kind in ("json", "csv", "tsv"):
+        yield from rows_as_documents((_json_rows if kind == "json" else _csv_rows)(path, reading), str(path), reading)
     else:
-        yield from rows_as_documents(_table_rows(path, kind, settings), str(path), settings.column)
+        yield from rows_as_documents(_arrow_rows(path, kind), str(path), reading)

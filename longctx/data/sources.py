@@ -1,4 +1,4 @@
-"""What `--data` names: its splits, their documents, and what identifies them."""
+"""What one `--data` names: its splits, their documents, and what identifies them."""
 
 import functools
 import re
@@ -6,17 +6,16 @@ import sysconfig
 import tokenize
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from longctx.config.sections.data import DataSettings
-from longctx.data import readers
-from longctx.data.readers import Document
-from longctx.errors import LongctxError, first_line
+from longctx.data import first_rules, folders, formats
+from longctx.data.hub import PG19, HubSet
+from longctx.data.readers import Document, Reading, read_file, rows_as_documents
+from longctx.errors import LongctxError
 
-PG19 = "emozilla/pg19"
-_SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 # Tests, installed packages, and tables that a program wrote.
 _NOT_LIBRARY = re.compile(
     r"^(tests?|idle_test|site-packages|dist-packages|encodings|pydoc_data|config-.*|_sysconfig.*)$"
@@ -29,12 +28,31 @@ class Split:
     identity: Any
     """Changes when the text does."""
     documents: Callable[[], Iterator[Document]]
+    files: list[str] = field(default_factory=list)
 
 
-def _files_split(name: str, paths: list[Path], read: Callable[[Path], Iterator[Document]]) -> Split:
-    masks = [readers.mask_path(path) for path in paths if path.suffix == ".npy" and readers.mask_path(path).exists()]
-    identity = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths + masks]
-    return Split(name, identity, lambda: (document for path in paths for document in read(path)))
+@dataclass(frozen=True)
+class Source:
+    name: str
+    splits: dict[str, Split]
+    """By role. A source that is not divided has only `train`."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Each file or hub split that is not read, and why."""
+    revision: str | None = None
+
+
+def _parts(path: Path) -> list[Path]:
+    """The files whose change would change the text."""
+    if path.is_dir():
+        return sorted(part for part in path.iterdir() if not part.name.startswith("cache-"))
+    return [path, *filter(Path.exists, [formats.mask_path(path)] * (path.suffix == ".npy"))]
+
+
+def _files_split(name: str, paths: list[Path], root: Path, read: Callable[[Path], Iterator[Document]]) -> Split:
+    parts = [part for path in paths for part in _parts(path)]
+    identity = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in parts]
+    names = [path.relative_to(root).as_posix() for path in paths]
+    return Split(name, identity, lambda: (document for path in paths for document in read(path)), names)
 
 
 def _builtin() -> dict[str, Split]:
@@ -51,80 +69,74 @@ def _builtin() -> dict[str, Split]:
         with tokenize.open(path) as handle:
             yield Document(str(path), [handle.read()])
 
-    return {name: _files_split(f"builtin ({name})", paths, read) for name, paths in found.items()}
+    return {name: _files_split(f"builtin ({name})", paths, root, read) for name, paths in found.items()}
 
 
-def _split_of(path: Path, root: Path) -> str | None:
-    """`train/a.txt`, `data/train.jsonl` and `train-00000-of-00023.parquet` are all in `train`."""
-    *folders, name = (part.lower() for part in path.relative_to(root).parts)
-    stem = re.split(r"\.|-\d{5}", name)[0]
-    return next((_SPLIT_NAMES[part] for part in (*folders[:2], stem) if part in _SPLIT_NAMES), None)
-
-
-def _local(root: Path, settings: DataSettings) -> dict[str, Split]:
-    read = functools.partial(readers.read_file, settings=settings)
-    if root.is_file():
-        return {"train": _files_split(str(root), [root], read)}
-    visible = [p for p in sorted(root.rglob("*")) if not any(part[0] == "." for part in p.relative_to(root).parts)]
-    paths = [path for path in visible if path.is_file() and readers.format_of(path) and path.stem != "README"]
-    if any(readers.format_of(path) == "arrow" for path in paths):  # `save_to_disk` puts its notes beside the data
-        paths = [path for path in paths if path.name not in ("state.json", "dataset_info.json", "dataset_dict.json")]
-    if not paths:
-        raise LongctxError(f"{root} holds no data files. These are read, also as .gz or .zst: {readers.SUFFIXES}.")
-    found: dict[str | None, list[Path]] = {}
-    for path in paths:
-        found.setdefault(_split_of(path, root), []).append(path)
-    if None in found and "train" not in found:
-        found["train"] = found[None]
-    return {name: _files_split(f"{root} ({name})", paths, read) for name, paths in found.items() if name}
-
-
-def _hub_error(name: str, error: Exception) -> LongctxError:
-    if "script" in str(error).lower():
-        advice = " Use --data pg19 for its parquet copy." if name.endswith("pg19") else " Use a parquet copy of it."
-        return LongctxError(f"{name} is a script data set, which the datasets library no longer runs.{advice}")
-    if name == PG19:
-        return LongctxError(
-            f"The text is PG19 from the hub ({PG19}), which is the default, and the hub did not serve it: "
-            f"{first_line(error)} To use your own long texts, name a file or folder with --data."
-        )
-    return LongctxError(f"{name} is not a file or folder here, and the hub did not serve it: {first_line(error)}")
-
-
-def _hub(name: str, settings: DataSettings) -> dict[str, Split]:
+def _holds_text(path: Path, reading: Reading) -> bool:
     try:
-        streams = readers.load_stream(name, **({"name": settings.subset} if settings.subset else {}))
-    except Exception as error:  # the hub's client and each HTTP library raise their own
-        raise _hub_error(name, error) from error
+        return any(each.conversation or any(each.blocks) for each in read_file(path, reading))
+    except LongctxError:
+        return False
 
-    def rows(split: str) -> Iterator[dict[str, Any]]:
-        try:
-            yield from streams[split]
-        except Exception as error:
-            raise _hub_error(name, error) from error
+
+def _local(root: Path, settings: DataSettings, chat: bool) -> Source:
+    reading = Reading(settings, chat)
+    if root.is_file() or (formats.is_saved_data_set(root) and settings.rules > 1):
+        split = _files_split(str(root), [root], root.parent, functools.partial(read_file, reading=reading))
+        return Source(str(root), {"train": split})
+    if settings.rules == 1:
+        listing = first_rules.list_folder(root)
+    else:
+        listing = folders.list_folder(root, functools.partial(_holds_text, reading=reading))
+    if not listing.splits:
+        raise LongctxError(
+            f"{root} holds no data files. Source code is read, and these, also as .gz or .zst: {formats.SUFFIXES}."
+        )
+    alone = sum(map(len, listing.splits.values())) == 1
+    read = functools.partial(read_file, reading=Reading(settings, chat, alone))
+    splits = {role: _files_split(f"{root} ({role})", paths, root, read) for role, paths in listing.splits.items()}
+    return Source(str(root), splits, {path.relative_to(root).as_posix(): why for path, why in listing.left_out.items()})
+
+
+def _hub(name: str, settings: DataSettings, chat: bool) -> Source:
+    hub = HubSet(name, settings)
+    known, revision = hub.noted["splits"], hub.noted["revision"]
+    role_of = first_rules.SPLIT_NAMES.get if settings.rules == 1 else folders.role_in
+    # Of `train_sft` and `train_gen`, the first. The plain name comes before both.
+    ranked = sorted(known, key=lambda key: key not in first_rules.SPLIT_NAMES)
+    chosen = {"train": settings.split} if settings.split else {r: k for k in reversed(ranked) if (r := role_of(k))}
+    if not chosen or not set(chosen.values()) <= set(known):
+        raise LongctxError(f"{name} has the splits {', '.join(known)}. Name one of them in data.split.")
 
     def split(key: str) -> Split:
         label = f"{name} ({key})"
-        return Split(
-            label, [name, settings.subset, key], lambda: readers.rows_as_documents(rows(key), label, settings.column)
-        )
+        identity = [name, settings.subset, key, *[revision] * (settings.rules > 1)]
+        return Split(label, identity, lambda: rows_as_documents(hub.rows(key), label, Reading(settings, chat)), [key])
 
-    chosen = {settings.split: "train"} if settings.split else {k: _SPLIT_NAMES[k] for k in streams if k in _SPLIT_NAMES}
-    if not chosen or not set(chosen) <= set(streams):
-        raise LongctxError(f"{name} has the splits {', '.join(streams)}. Name one of them in data.split.")
-    return {role: split(key) for key, role in chosen.items()}
+    unread = {key: "another split has its role, or it names none" for key in known if key not in chosen.values()}
+    return Source(name, {role: split(key) for role, key in chosen.items()}, unread, revision)
 
 
-def open_source(settings: DataSettings) -> dict[str, Split]:
-    """The source's splits by role. A source that is not divided has only `train`."""
-    name, path = settings.source, Path(settings.source).expanduser()
-    is_local = name not in ("builtin", "pg19") and bool(name) and path.exists()
-    if (is_local or name == "builtin") and (settings.subset or settings.split):
-        raise LongctxError(f"data.subset and data.split are for hub data sets, and {name} is not one.")
+def _open(name: str, settings: DataSettings, chat: bool) -> Source:
+    path = Path(name).expanduser()
     if name == "builtin":
-        return _builtin()
-    if is_local:
-        return _local(path, settings)
-    if name != "pg19" and (not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or readers.format_of(path)):
+        return Source(name, _builtin())
+    if _is_local(name):
+        return _local(path, settings, chat)
+    if name != "pg19" and (
+        not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or formats.format_of(path) not in (None, "code")
+    ):
         raise LongctxError(f"No data at {name!r}. Give a file, a folder, a hub data set's owner/name, pg19 or builtin.")
-    return _hub(PG19 if name == "pg19" else name, settings)
+    return _hub(PG19 if name == "pg19" else name, settings, chat)
+
+
+def _is_local(name: str) -> bool:
+    return name == "builtin" or (name not in ("", "pg19") and Path(name).expanduser().exists())
+
+
+def open_sources(settings: DataSettings, chat: bool = False) -> list[Source]:
+    if all(map(_is_local, settings.sources)) and (settings.subset or settings.split or settings.revision):
+        raise LongctxError(
+            f"data.subset, data.split and data.revision are for hub data sets, and {settings.source} is not one."
+        )
+    return [_open(name, settings, chat) for name in settings.sources]

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from longctx import files
-from longctx.data.chat import SLOT, render
+from longctx.data.chat import turn_ender
 from longctx.data.readers import Document, check_size
 from longctx.errors import LongctxError
 
@@ -18,6 +18,7 @@ _PIECE_CHARACTERS = 2**16
 _SAMPLE_CHARACTERS = 8_000_000
 _SAMPLE_FROM_A_DOCUMENT = 8
 _WORD_START = re.compile(r"(?<=\S) (?=\S)")
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _EOS = "<|endoftext|>"
 
 
@@ -27,6 +28,8 @@ def pieces(document: Document) -> Iterator[str]:
     for block in document.blocks:
         held, total = held + block, total + len(block)
         check_size(document.where, total)
+        if not block.isascii() and _HALF_A_CHARACTER.search(block):
+            raise LongctxError(f"{document.where} holds half of a surrogate pair, such as \\ud83d. Mend or remove it.")
         while len(held) > 2 * _PIECE_CHARACTERS:
             match = _WORD_START.search(held, _PIECE_CHARACTERS, 2 * _PIECE_CHARACTERS)
             cut = match.start() if match else 2 * _PIECE_CHARACTERS
@@ -94,14 +97,8 @@ def train_tokenizer(documents: Iterable[Document], vocab_size: int) -> PreTraine
 
 def turn_enders(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """EOS, and the special token with which the chat template closes an assistant's turn."""
-    enders = {tokenizer.eos_token_id} - {None}
-    if tokenizer.chat_template:
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": SLOT}]
-        closing = render(tokenizer, turns, "A chat turn").rpartition(SLOT)[2]
-        enders |= set(
-            [token for token in encode(tokenizer, closing).tolist() if token in tokenizer.added_tokens_decoder][:1]
-        )
-    return enders
+    closing = tokenizer.get_added_vocab().get(turn_ender(tokenizer)) if tokenizer.chat_template else None
+    return {token for token in (tokenizer.eos_token_id, closing) if token is not None}
 
 
 def same_vocabulary(first: PreTrainedTokenizerBase, second: PreTrainedTokenizerBase) -> bool:

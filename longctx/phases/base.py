@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx.config.schema import Recipe
-from longctx.data.sources import open_source
+from longctx.data.sources import open_sources
 from longctx.data.tokenizer import train_tokenizer
 from longctx.errors import LongctxError
 from longctx.model import build, surgery
@@ -37,10 +37,9 @@ class Base:
         if settings.tokenizer:
             tokenizer = load_tokenizer(settings.tokenizer)
         else:
-            splits = open_source(recipe.data)
-            documents = itertools.chain.from_iterable(
-                split.documents() for role, split in splits.items() if role == "train"
-            )
+            splits = [source.splits["train"] for source in open_sources(recipe.data) if "train" in source.splits]
+            in_turn = itertools.zip_longest(*(split.documents() for split in splits))
+            documents = filter(None, itertools.chain.from_iterable(in_turn))
             tokenizer = train_tokenizer(documents, settings.vocab_size)
         config = surgery.reshaped_config(build.new_config(settings, tokenizer), settings)
         window = config.max_position_embeddings

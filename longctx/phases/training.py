@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longctx.batch import Batch
 from longctx.config.sections.gate import GateSettings
 from longctx.config.sections.train import TrainSettings
+from longctx.data.conversations import Conversations
 from longctx.data.corpus import Corpus
 from longctx.data.mixture import Mixture
 from longctx.errors import LongctxError
@@ -34,9 +35,8 @@ def mixture_for(
     gate: GateSettings,
     base_window: int,
     target: int | None,
-    chat: Corpus | None = None,
 ) -> Mixture:
-    return Mixture(work.splits.train, work.prompter(gate), settings, work.seed, base_window, target, chat)
+    return Mixture(work.splits.train, work.prompter(gate), settings, work.seed, base_window, target)
 
 
 def check_training(work: Workspace, mixture: Mixture, config: PreTrainedConfig) -> None:
@@ -87,10 +87,11 @@ def fit(
     start: Callable[[], PreTrainedModel],
     mixture: Mixture,
     factors: RopeFactors | None = None,
-    chat_validation: Corpus | None = None,
+    chat_validation: Corpus | Conversations | None = None,
 ) -> PreTrainedModel:
     """Train the fp32 model that `start` builds, under `factors`, and return it with any adapters merged."""
     settings, runtime, seed = mixture.settings, work.recipe.runtime, work.recipe.seed
+    turn_tokens = mixture.whole.tokens_among(work.tokenizer.added_tokens_decoder) if mixture.whole else []
     stock = start()
     total, inner = build.parameter_counts(stock)
     console.say(
@@ -98,7 +99,7 @@ def fit(
         f"up to {mixture.slot_tokens * settings.batch_rows:,} tokens on {mixture.window_kind} windows"
     )
     model = LanguageModel(stock, runtime)
-    adapters = choose_trainable(stock, settings, seed)
+    adapters = choose_trainable(stock, settings, seed, turn_tokens)
     if factors:
         model.install(factors)
     if settings.carry_windows > 1:
@@ -108,7 +109,7 @@ def fit(
     if gathered is not None:  # FSDP left shards in `stock`, and gave the whole to the first process alone
         del model
         stock = start()
-        adapters = choose_trainable(stock, settings, seed)
+        adapters = choose_trainable(stock, settings, seed, turn_tokens)
         for name, tensor in stock.state_dict().items():
             whole = gathered[f"model.{name}"] if processes.is_main() else tensor
             tensor.copy_(broadcast(whole.to(devices.device(), tensor.dtype)))

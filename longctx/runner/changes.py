@@ -43,8 +43,10 @@ def updated(
     settings = stage.inputs(recipe)
     changed = stored.changes(settings)
     fingerprints = [corpus.fingerprint for corpus in texts()]
-    reread = any(key.startswith("data.") and key != "data.source" for key in changed)
-    other_chats = any(key in changed for key in ("finetune.data", "finetune.column", "finetune.chat_template"))
+    reread = any(key.startswith("data.") and key not in ("data.source", "data.more") for key in changed)
+    other_chats = any(
+        key in changed for key in ("finetune.data", "finetune.column", "finetune.chat_template", "finetune.rules")
+    )
     for role, then, now in zip(ROLES, stored.data, fingerprints, strict=False):
         if then != now and not reread and not (role == "chat" and other_chats):
             raise LongctxError(

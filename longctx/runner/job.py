@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from longctx import files, stages
 from longctx.config.stage import PRETRAIN, RECOVER, Stage, stages_of
+from longctx.data import survey
 from longctx.data.corpus import Corpus
 from longctx.data.splits import Splits
 from longctx.errors import GateFailed, LongctxError
@@ -35,9 +36,10 @@ class Job:
         self.started = time.monotonic()
         self.budgeted: float | None = folder.remembered().get("budgeted")
         """The minutes that the stored plan was made for."""
+        self._text_record = folder.remembered().get("text")
         if request.recipe.runtime.precision == "fastest":
             request = request.with_override({"runtime.precision": devices.precision(request.recipe.runtime)})
-        self.request = request
+        self.request = request = request.as_begun(folder.origin(stage).settings for stage in folder.started())
         for stage in folder.started():
             changes.refuse_another_model(folder.origin(stage), stage, request.recipe, folder.path)
         session.prepare_process(request.recipe)
@@ -62,6 +64,7 @@ class Job:
 
     def _remember(self, current: Stage | None) -> None:
         record = self.request.to_record() | {"budgeted": self.budgeted, "current": current and current.name}
+        record["text"] = self._text_record
         record["stages"] = [stage.name for stage in self.stages]
         processes.on_main(lambda: files.write_record(self.folder.path / RUN, record))
 
@@ -134,7 +137,14 @@ class Job:
         planning.refuse_hopeless(self.plan)
         for stage in pending:
             stages.code_of(stage).check(self._workspace(stage), self.base, stage.target or window)
+        self._describe_text(pending)
         console.say(self.plan.describe())
+
+    def _describe_text(self, pending: Sequence[Stage]) -> None:
+        if any(self._texts(stage) for stage in pending):
+            record = survey.listing(self._splits())
+            console.say("\n".join(survey.lines(record)))
+            self._text_record = record
 
     def _divide_budget(self) -> None:
         minutes = self.request.recipe.minutes

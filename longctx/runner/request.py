@@ -1,20 +1,22 @@
 """From what was typed, and what the folder remembers, to one recipe."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from longctx import files
 from longctx.config import recipes, tables
-from longctx.config.recipes import Overrides
+from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
 from longctx.config.tables import Table
 from longctx.errors import LongctxError
 from longctx.store.folder import resolve_checkpoint
+from longctx.store.lineage import former_settings
 
 _PATH_KEYS = (
     "model.source", "model.tokenizer", "model.config_file", "data.source", "finetune.data", "finetune.chat_template",
-    "init_factors", "gate.suite",
+    "data.more", "init_factors", "gate.suite",
 )  # fmt: skip
 _NEED_A_MODEL = ("adopt", "distil")
 
@@ -22,9 +24,15 @@ _NEED_A_MODEL = ("adopt", "distil")
 def _anchored(table: Table) -> Table:
     """Paths made absolute, so that a run continues from any working folder."""
     named = {"builtin", "pg19", *tables.bundled_names("eval")}
-    found = {k: v for k, v in tables.flatten(table).items() if k.endswith(_PATH_KEYS) and isinstance(v, str)}
-    local = {key: files.user_path(value) for key, value in found.items() if value and value not in named}
-    return recipes.apply_overrides(table, {key: str(path.resolve()) for key, path in local.items() if path.exists()})
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, list):
+            return [absolute(each) for each in value]
+        is_local = isinstance(value, str) and value and value not in named and files.user_path(value).exists()
+        return str(files.user_path(value).resolve()) if is_local else value
+
+    found = {key: absolute(value) for key, value in tables.flatten(table).items() if key.endswith(_PATH_KEYS)}
+    return recipes.apply_overrides(table, found)
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ class Request:
         cls,
         recipe: str | Path | None = None,
         model: str | Path | None = None,
-        data: str | Path | None = None,
+        data: Data = None,
         overrides: Overrides = (),
         remembered: dict[str, Any] | None = None,
         usual: str = "adopt",
@@ -57,10 +65,8 @@ class Request:
         kept = name == remembered.get("recipe") and (recipe is None or name in tables.bundled_names("stages"))
         table = remembered["table"] if kept else _anchored(recipes.read_recipe(name))
         planned = remembered.get("planned", {}) if name == remembered.get("recipe") else {}
-        given = {
-            key: str(value) for key, value in (("model.source", model), ("data.source", data)) if value is not None
-        }
-        typed = _anchored(recipes.apply_overrides(recipes.apply_overrides({}, given), overrides))
+        given = recipes.data_table(data) | ({} if model is None else {"model": {"source": str(model)}})
+        typed = _anchored(recipes.apply_overrides(given, overrides))
         changes = tables.merge(remembered.get("overrides", {}), typed)
         checked = recipes.check_recipe(tables.merge(tables.merge(table, planned), changes))
         new = typed if kept or remembered else tables.merge(table, typed)
@@ -73,6 +79,12 @@ class Request:
 
     def with_override(self, change: Overrides) -> Self:
         return replace(self.build(overrides=change, remembered=self.to_record()), typed=self.typed)
+
+    def as_begun(self, stored: Iterable[Table]) -> Self:
+        """Under the rules of the release that wrote these stages' settings, unless others were asked for."""
+        asked = tables.flatten(self.overrides)
+        former = {key: value for each in stored for key, value in former_settings(each).items() if key not in asked}
+        return self.with_override(former) if former else self
 
     def to_record(self) -> dict[str, Any]:
         return {"recipe": self.name, "table": self.table, "planned": self.planned, "overrides": self.overrides}

@@ -13,7 +13,9 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx import files
+from longctx.config.recipes import apply_overrides
 from longctx.config.sections.runtime import RuntimeSettings
+from longctx.data.tokenizer import turn_enders
 from longctx.errors import LongctxError
 from longctx.model import build
 from longctx.model.language import LanguageModel
@@ -21,6 +23,7 @@ from longctx.rope import geometry as rope
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import devices
 from longctx.store.folder import MANIFEST
+from longctx.store.lineage import former_settings
 from longctx.store.verdict import Verdict
 
 
@@ -39,6 +42,11 @@ class Manifest:
     trained_on_retrieval: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The `data` table that it was made with, if longctx made it."""
+        return apply_overrides(self.settings, former_settings(self.settings)).get("data", {})
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -148,6 +156,17 @@ class Checkpoint:
         return model
 
 
+def fit_generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, manifest: Manifest) -> None:
+    """Change the model's generation settings to stop at the end of a turn, and not at the old window."""
+    settings = model.generation_config
+    stated = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+    if missing := sorted(turn_enders(tokenizer) - set(stated)):
+        settings.eos_token_id = [token for token in (*stated, *missing) if token is not None]
+        settings._from_model_config = False  # or transformers would take the config's one token again
+    if manifest.factors and (settings.max_length or 0) >= manifest.base_window:
+        settings.max_length = manifest.window
+
+
 def save_checkpoint(
     folder: Path,
     model: PreTrainedModel,
@@ -157,6 +176,7 @@ def save_checkpoint(
 ) -> None:
     """`model.config` states the base's RoPE; the saved config has the factors composed in."""
     with files.atomic(folder) as partial, build.explained(f"write {folder}"):
+        fit_generation(model, tokenizer, manifest)
         model.save_pretrained(partial)
         tokenizer.model_max_length = manifest.window
         tokenizer.save_pretrained(partial)

@@ -19,9 +19,15 @@ _SEARCH_KEYS = ("short_set",)
 _REMEDY = "Move it away and type the same command again."
 
 
+def former_settings(stored: Table) -> Table:
+    """The keys that `stored` is too old to have, where the default is not what its release did."""
+    return {f"{name}.rules": 1 for name in ("data", "finetune") if name in stored and "rules" not in stored[name]}
+
+
 def with_defaults(stored: Table, now: Table) -> Table:
     """Flat. Keys that a later release added are not in `stored`, and count as their defaults."""
     defaults = tables.flatten(Recipe().model_dump(mode="json"))
+    defaults |= former_settings(stored)
     return {key: defaults[key] for key in tables.flatten(now) if key in defaults} | tables.flatten(stored)
 
 

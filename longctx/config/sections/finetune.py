@@ -1,5 +1,7 @@
 """`[finetune]`: chat tuning."""
 
+from typing import Literal
+
 from longctx.config.sections.base import StageSettings
 from longctx.config.sections.gate import GateSettings
 from longctx.config.sections.train import TrainSettings
@@ -12,9 +14,11 @@ class FinetuneSettings(StageSettings):
     data: str | None = None
     """Chat data: a file, folder or hub data set. Setting it adds the stage to `longctx run`."""
     column: str = "messages"
-    """The column with each conversation's list of `role` and `content`."""
+    """The column with each conversation's list of messages. The usual layouts are found without it."""
     chat_template: str | None = None
     """A Jinja file, for a tokenizer that has no chat template."""
+    rules: Literal[1, 2] = 2
+    """With 1, conversations are cut into windows as release 003f614 cut them. A stage that it began sets this."""
     train: TrainSettings = TrainSettings()
     gate: GateSettings = GateSettings()
 
