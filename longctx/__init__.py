@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from longctx.api.run import run as run
     from longctx.api.run import run_stage as run_stage
     from longctx.api.search import search_factors as search_factors
+    from longctx.api.served import evaluate_endpoint as evaluate_endpoint
     from longctx.config.recipes import load_recipe as load_recipe
     from longctx.config.schema import Recipe as Recipe
     from longctx.errors import GateFailed as GateFailed
@@ -45,6 +46,7 @@ _HOMES = {
     "api.clean": ["clean_run"],
     "api.compare": ["compare_run"],
     "api.data": ["describe_data"],
+    "api.served": ["evaluate_endpoint"],
     "api.generate": ["generate"],
     "api.measure": ["evaluate_against_base"],
     "api.ruler": ["evaluate_ruler"],

@@ -8,22 +8,27 @@ from typing import Any
 import torch
 
 from longctx import files
+from longctx.api.measure import base_of
 from longctx.config.recipes import Data, data_table
 from longctx.config.sections.data import DataSettings
+from longctx.config.sections.model import ModelSettings
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
+from longctx.export import adapter, gguf_families, ollama
 from longctx.export.card import ENGINE_FAULTS, model_card, two_sets_behaviour
 from longctx.export.gguf_model import write_gguf
 from longctx.export.hf import write_hf
 from longctx.export.verify import verify
 from longctx.model.spec import geometry_of
 from longctx.rope.exchange import to_csv
+from longctx.rope.geometry import text_config
 from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import resolve_checkpoint
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_FORMATS = ("hf", "gguf", "ollama", "adapter", "csv")
 _COST_WINDOWS, _COST_POSITIONS = 3, 2048
 
 
@@ -46,6 +51,14 @@ def _without_start_tokens(checkpoint: Checkpoint, data: Data) -> tuple[Checkpoin
     return replace(checkpoint, manifest=replace(manifest, factors=dropped)), note
 
 
+def _adapted(checkpoint: Checkpoint) -> tuple[Checkpoint, str]:
+    """The base that an adapter goes on, and its name: the adopted model's, unless the first stage changed that."""
+    base = base_of(checkpoint, None)
+    model = ModelSettings(**checkpoint.manifest.settings.get("model", {}))
+    changed = model.pretrains or model.drop_layers or model.kv_heads or model.tokenizer
+    return base, base.source if changed else model.source or base.source
+
+
 def export_checkpoint(
     ckpt: str | Path,
     out: str | Path,
@@ -56,8 +69,8 @@ def export_checkpoint(
     drop_start_tokens: bool = False,
     data: Data = None,
 ) -> dict[str, Any]:
-    """Write `out` as `hf`, `gguf` or `csv`. It appears only once it is whole and, for `hf`, verified."""
-    for flag, value, allowed in (("--format", format, ("hf", "gguf", "csv")), ("--dtype", dtype, _DTYPES)):
+    """Write `out` as `hf`, `gguf`, `ollama`, `adapter` or `csv`. It appears once it is whole and, for `hf`, verified."""
+    for flag, value, allowed in (("--format", format, _FORMATS), ("--dtype", dtype, _DTYPES)):
         if value not in allowed:
             raise LongctxError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")
     path = files.user_path(out).resolve()
@@ -79,13 +92,15 @@ def export_checkpoint(
 
     with files.atomic(path) as partial:
         if format == "hf":
-            if manifest.factors and (fault := ENGINE_FAULTS.get(checkpoint.config.model_type)):
+            if manifest.factors and (fault := ENGINE_FAULTS.get(text_config(checkpoint.config).model_type)):
                 notes.append(fault)
             write_hf(checkpoint, partial, _DTYPES[dtype], two_sets)
             console.say("Checking the export with stock transformers in a fresh process")
             gaps = verify(checkpoint, partial, _DTYPES[dtype], two_sets)
+            portable = manifest.factors is None or bool(manifest.factors.portable)
+            no_gguf = gguf_families.refusal(checkpoint.config, manifest.window, portable)
             (partial / "README.md").write_text(
-                model_card(path.name, manifest, checkpoint.verdict, two_sets, notes), "utf-8"
+                model_card(path.name, manifest, checkpoint.verdict, two_sets, notes, no_gguf), "utf-8"
             )
             lengths = ", ".join(f"{length:,}" for length in gaps)
             notes.append(f"Stock transformers agrees at {lengths} tokens, to {max(gaps.values()):.1g} nats or better.")
@@ -94,6 +109,15 @@ def export_checkpoint(
         elif format == "gguf":
             write_gguf(checkpoint, partial, path.stem, _DTYPES[dtype])
             notes.append(f"Serve it with: llama-server -m {shlex.quote(str(out))} -c {manifest.window}")
+        elif format == "ollama":
+            partial.mkdir()
+            (partial / "Modelfile").write_text(ollama.modelfile(checkpoint.tokenizer, manifest.window), "utf-8")
+            write_gguf(checkpoint, partial / ollama.GGUF, path.name, _DTYPES[dtype])
+            notes.append(f"Add it with: ollama create NAME -f {shlex.quote(str(Path(out) / 'Modelfile'))}")
+        elif format == "adapter":
+            base, name = _adapted(checkpoint)
+            adapter.write_adapter(checkpoint, base, name, partial, _DTYPES[dtype])
+            notes.append(adapter.USAGE.format(base=name, out=str(out)))
         else:
             geometry = geometry_of(checkpoint.config)
             if manifest.factors is None:

@@ -47,6 +47,8 @@ def run(
     accept_failed_gate: Sequence[str] = (),
     target: int | str | None = None,
     minutes: float | None = None,
+    base_window: int | str | None = None,
+    portable: bool = False,
 ) -> list[StageStatus]:
     """Run every stage of a recipe, continuing where the folder stopped. Raises `GateFailed` at a failed gate.
 
@@ -61,7 +63,9 @@ def run(
         return job.stages[: job.stages.index(last) + 1]
 
     def build(remembered: dict[str, Any]) -> Request:
-        typed = recipes.apply_overrides(recipes.apply_overrides({}, overrides), flags)
+        typed = recipes.apply_overrides(
+            recipes.apply_overrides({}, overrides), flags | recipes.model_flags(base_window, portable)
+        )
         request = Request.build(recipe, model, data, typed, remembered, "distil" if flags else "adopt")
         if request.name == "adopt" and not (recipe or remembered):
             console.say("Using the adopt recipe. For a model that recalls more and drifts less, give --target: distil.")

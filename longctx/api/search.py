@@ -13,7 +13,7 @@ from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.phases.base import Base, check_extension
 from longctx.phases.workspace import Workspace
-from longctx.runner import changes, planning, session
+from longctx.runner import changes, planning, proving, session
 from longctx.runner.request import Request
 from longctx.runtime import console, processes
 from longctx.stages import extend
@@ -39,8 +39,11 @@ def _workspace(request: Request, stage: Stage, folder: Path) -> tuple[Workspace,
         )
     if stage.settings(recipe).search.space == "YaRN":
         raise LongctxError("search.space=YaRN leaves nothing to search. It is for comparing whole runs.")
+    adopted = base.adopted
+    base, request = proving.prove(base, request, [stage])
+    recipe = request.recipe
     work = Workspace(stage, folder, recipe, Splits(recipe.data, base.tokenizer))
-    return work, base, Checkpoint(base.adopted.source, base.config, base.manifest)
+    return work, base, Checkpoint(adopted.source, base.config, base.manifest)
 
 
 def _refuse_another_search(stored: Origin, now: Origin, folder: Path) -> None:
@@ -104,11 +107,14 @@ def search_factors(
     init_factors: str | Path | None = None,
     recipe: str | Path | None = None,
     overrides: Overrides = (),
+    portable: bool = False,
+    base_window: int | str | None = None,
 ) -> dict[str, Any]:
     """Search without fine-tuning, write a checkpoint to `out`, and return its `search.json`. It resumes."""
     length, out = recipes.length(target, "--target"), files.user_path(out).resolve()
     flags = {"strategy": strategy, "minutes": minutes, "init_factors": init_factors and str(init_factors)}
     given = {f"extend.search.{key}": value for key, value in flags.items() if value is not None}
+    given |= recipes.model_flags(base_window, portable)
     typed = Request.build(recipe, model, data, overrides).to_record()
     if recipe is None:
         # `adopt` keeps its search short and cautious because fine-tuning follows. Here the search is the whole job,
@@ -127,7 +133,7 @@ def search_factors(
     elif (folder / SETTINGS).exists():
         request = request.as_begun([Origin.read(folder).settings])
     work, base, parent = _workspace(request, stage, folder)
-    origin = changes.new_origin(stage, request.recipe, None, parent.digest, work.texts(trains=False))
+    origin = changes.new_origin(stage, work.recipe, None, parent.digest, work.texts(trains=False))
     origin = replace(origin, settings={"target": length, **origin.settings})
     if finished:
         manifest = Checkpoint.open(out).manifest

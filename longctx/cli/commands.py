@@ -15,10 +15,12 @@ from longctx.cli.options import (
     DATA_HELP,
     RUN_DIR,
     Accept,
+    BaseWindow,
     Ckpt,
     Data,
     Json,
     Model,
+    Portable,
     Recipe,
     ResumeFrom,
     RunDir,
@@ -71,6 +73,8 @@ def run(
     model: Model = None,
     target: Target = None,
     minutes: Annotated[float | None, Option(help="A budget for the whole run, gates included.")] = None,
+    base_window: BaseWindow = None,
+    portable: Portable = False,
     data: Data = None,
     run_dir: RunDir = RUN_DIR,
     overrides: Set = None,
@@ -82,6 +86,7 @@ def run(
     """Run every stage of a recipe, resuming where it stopped."""
     options: dict[str, Any] = {"model": model, "data": data, "run_dir": run_dir, "overrides": overrides or ()}
     options |= {"resume_from": resume_from, "accept_failed_gate": accept_failed_gate or ()}
+    options |= {"base_window": base_window, "portable": portable}
     _run_and_show(lambda: longctx.run(recipe, until=until, target=target, minutes=minutes, **options), run_dir, json)
 
 
@@ -118,6 +123,8 @@ def search(
     strategy: Annotated[str | None, Option(help="memetic (the default) or genetic.")] = None,
     minutes: Annotated[float | None, Option(help="A time budget, the final comparison included.")] = None,
     init_factors: Annotated[Path | None, Option(help="A CSV or a longrope config to start from.")] = None,
+    base_window: BaseWindow = None,
+    portable: Portable = False,
     recipe: Recipe = None,
     overrides: Set = None,
     json: Json = False,
@@ -125,6 +132,7 @@ def search(
     """Search RoPE factors for a model, without fine-tuning."""
     with display.working():
         options: dict[str, Any] = {"strategy": strategy, "minutes": minutes, "init_factors": init_factors}
+        options |= {"base_window": base_window, "portable": portable}
         result = longctx.search_factors(model, target, data, out, recipe=recipe, overrides=overrides or (), **options)
     (display.as_json if json else display.search)(result)
 
@@ -133,7 +141,7 @@ def search(
 def export(
     ckpt: Ckpt,
     out: Annotated[Path, Option(help="The folder or file to write.")],
-    format: Annotated[str, Option(help="hf, gguf or csv.")] = "hf",
+    format: Annotated[str, Option(help="hf, gguf, ollama, adapter or csv.")] = "hf",
     two_sets: Annotated[
         bool, Option("--two-sets", help="Keep the short factors too. Engines differ in using them.")
     ] = False,
@@ -144,7 +152,7 @@ def export(
     data: Data = None,
     json: Json = False,
 ) -> None:
-    """Write a checkpoint for transformers and vLLM, for llama.cpp, or as a CSV of factors."""
+    """Write a checkpoint for transformers, vLLM, llama.cpp or Ollama, or as an adapter or a CSV of factors."""
     with display.working():
         options: dict[str, Any] = {"two_sets": two_sets, "dtype": dtype, "drop_start_tokens": drop_start_tokens}
         result = longctx.export_checkpoint(ckpt, out, format, data=data, **options)
@@ -171,16 +179,18 @@ def plan(
     recipe: Recipe = None,
     model: Annotated[str | None, Option(help="A hub id, a folder or a config.json. Only the config is read.")] = None,
     target: Target = None,
+    base_window: BaseWindow = None,
+    portable: Portable = False,
     gpu_memory: Annotated[float | None, Option(help="GiB on each GPU. Default: this machine.")] = None,
     gpus: Annotated[int, Option(help="GPUs that FSDP2 shards the training state over.")] = 1,
     overrides: Set = None,
     json: Json = False,
 ) -> None:
-    """Estimate each stage's memory and compute, and say whether it fits."""
+    """Estimate each stage's memory, and the whole job's disk and time, and say whether it fits."""
     with display.working():
-        result = longctx.plan_run(
-            recipe, model=model, target=target, gpu_memory=gpu_memory, gpus=gpus, overrides=overrides or ()
-        )
+        options: dict[str, Any] = {"gpu_memory": gpu_memory, "gpus": gpus, "overrides": overrides or ()}
+        options |= {"base_window": base_window, "portable": portable}
+        result = longctx.plan_run(recipe, model=model, target=target, **options)
     display.as_json(result.to_dict()) if json else display.out(result.describe())
 
 

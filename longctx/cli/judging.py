@@ -24,6 +24,7 @@ _FLAGS = {
     **dict.fromkeys(("recall", "drift", "far-loss"), _AGAINST_BASE),
 }
 _SUITE_FLAGS = {"data", "trials", "seed", "min_accuracy", "chat", "two_sets"}
+_ENDPOINT_FLAGS = _SUITE_FLAGS - {"two_sets"} | {"endpoint", "served_model", "tokenizer"}
 
 
 def _lengths(text: str | None) -> list[str]:
@@ -32,8 +33,12 @@ def _lengths(text: str | None) -> list[str]:
     return [each for each in (text or "").split(",") if each.strip()]
 
 
-def _evaluated(suite: str, ckpt: str, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+def _evaluated(suite: str, ckpt: str | None, given: dict[str, Any]) -> tuple[dict[str, Any], Any]:
     """The result, and how to show it."""
+    if "endpoint" in given:
+        return longctx.evaluate_endpoint(suite=suite, ckpt=ckpt, **given), display.measurement
+    if ckpt is None:
+        raise LongctxError("Name the model with --ckpt, or its server with --endpoint.")
     if suite == "perplexity":
         if "data" not in given:
             raise LongctxError("eval perplexity needs text. Name it with --data.")
@@ -54,7 +59,10 @@ def evaluate(
             "suite's file."
         ),
     ],
-    ckpt: Ckpt,
+    ckpt: Annotated[str | None, Option(help="A checkpoint, run folder, transformers folder or hub id.")] = None,
+    endpoint: Annotated[str | None, Option(metavar="URL", help="Ask this OpenAI-compatible server.")] = None,
+    served_model: Annotated[str | None, Option(help="Endpoint: the model, if it serves several.")] = None,
+    tokenizer: Annotated[str | None, Option(help="Endpoint: in place of --ckpt, to skip the local score.")] = None,
     lengths: Lengths = None,
     data: Annotated[
         list[str] | None, Option(help="The text to score, or a suite's haystack in place of filler.")
@@ -84,9 +92,11 @@ def evaluate(
     }
     flags |= {"stride": stride, "max_windows": max_windows, "positions": positions, "tasks": tasks and tasks.split(",")}
     flags |= {"chat": chat or None, "yarn": yarn or None, "two_sets": two_sets or None}
+    flags |= {"endpoint": endpoint, "served_model": served_model, "tokenizer": tokenizer}
+    allowed = _FLAGS.get(suite, _SUITE_FLAGS) if endpoint is None else _ENDPOINT_FLAGS
     given = {name: value for name, value in flags.items() if value is not None}
     with display.working():
-        if stray := [name for name in given if name not in _FLAGS.get(suite, _SUITE_FLAGS)]:
+        if stray := [name for name in given if name not in allowed]:
             raise LongctxError(f"--{stray[0].replace('_', '-')} does not apply to eval {suite}.")
         if out := out and files.user_path(out):
             files.refuse_replacing(out, "results")

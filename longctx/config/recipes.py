@@ -91,6 +91,12 @@ def data_table(data: Data) -> Table:
     return {"data": {"source": sources[0], "more": sources[1:], "weights": weights}} if named else {}
 
 
+def model_flags(base_window: int | str | None, portable: bool) -> Table:
+    """`--base-window` and `--portable`, as the keys that they set."""
+    flags: Table = {} if base_window is None else {"model.base_window": length(base_window, "--base-window")}
+    return flags | ({"extend.search.portable": True} if portable else {})
+
+
 def extension_at(recipe: Recipe, target: int) -> Extension:
     """The `extend` settings with this target's own keys laid over them."""
     shared = recipe.extend.model_dump(exclude_unset=True, exclude={"targets", "at"})

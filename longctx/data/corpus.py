@@ -83,7 +83,7 @@ class Corpus:
         if len(self) < count:
             raise LongctxError(f"Too little text: {self.name} has {len(self):,} tokens, and {purpose} needs {count:,}.")
 
-    def divide(self, share: float, names: tuple[str, str], keep: int, slack: float) -> tuple[Self, Self]:
+    def divide(self, share: float, names: tuple[str, str], keep: int = 1, slack: float = np.inf) -> tuple[Self, Self]:
         """Take about `share` of the tokens off the end, in whole documents, leaving at least `keep` of them.
 
         With too few documents, or where whole ones miss the share by more than `slack` times it, the cut falls inside

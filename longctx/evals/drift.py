@@ -1,12 +1,14 @@
 """Drift: how far a model has moved from its base on short inputs, under the factors that it is served with."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from longctx.batch import Batch
 from longctx.config.sections.gate import DriftSettings
@@ -29,10 +31,9 @@ _ENOUGH_STOPS = 0.75
 """Greedy answers part ways at the first near tie, so even a faithful model ends a few more or fewer in time."""
 
 
-def kinds(bench: Bench) -> dict[str, Corpus]:
-    tokenizer = bench.base.checkpoint.tokenizer
+def kinds(text: Corpus, tokenizer: PreTrainedTokenizerBase) -> dict[str, Corpus]:
     return {
-        "test text": bench.text,
+        "test text": text,
         "code": builtin.code(tokenizer, "test"),
         "technical prose": builtin.technical_prose(tokenizer),
     }
@@ -67,15 +68,21 @@ def _answers(subject: Subject, bench: Bench) -> Answers:
 
 
 @torch.no_grad()
-def _divergence(model: LanguageModel, base: LanguageModel, batch: Batch) -> tuple[Tensor, Tensor]:
+def _features(model: LanguageModel, batch: Batch) -> Tensor:
+    return model.hidden_states(batch, batch.weights[0].nonzero()[:, 0].to(model.device) - 1)[0]
+
+
+@torch.no_grad()
+def _divergence(
+    model: LanguageModel, base_head: Callable[[Tensor], Tensor], theirs: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
     """For each scored token: the KL divergence from the base, and the loss above the base's."""
-    columns = batch.weights[0].nonzero()[:, 0].to(model.device)
-    theirs = base.hidden_states(batch, columns - 1)[0]
-    ours = theirs if model is base else model.hidden_states(batch, columns - 1)[0]
-    labels, size = batch.ids[0].to(model.device)[columns], chunk_rows(model.config.vocab_size)
+    labels, size = batch.ids[batch.weights > 0].to(model.device), chunk_rows(model.config.vocab_size)
     kl, excess = [], []
-    for own, other, label in zip(ours.split(size), theirs.split(size), labels.split(size), strict=True):
-        expected = base.head(other).log_softmax(-1)
+    for own, other, label in zip(
+        _features(model, batch).split(size), theirs.split(size), labels.split(size), strict=True
+    ):
+        expected = base_head(other).log_softmax(-1)
         gap = expected - model.head(own).log_softmax(-1)
         kl.append((expected.exp() * gap).sum(-1))
         excess.append(gap.gather(1, label[:, None])[:, 0])
@@ -83,13 +90,17 @@ def _divergence(model: LanguageModel, base: LanguageModel, batch: Batch) -> tupl
 
 
 def _rows(subject: Subject, base: Subject, inputs: dict[str, list[Batch]]) -> list[dict[str, Any]]:
-    reference = base.load()
-    model = reference if subject.identity == base.identity else subject.load()
-    model.share_weights(reference)
-    rows = []
+    """The base reads first, and only its head is kept while the model does."""
+    model = base.load()
+    theirs, base_head = (
+        {kind: [_features(model, batch) for batch in batches] for kind, batches in inputs.items()},
+        model.head,
+    )
+    del model
+    model, rows = subject.load(), []
     with console.progress(f"{subject.label}: drift", len(inputs)) as advance:
         for kind, batches in inputs.items():
-            found = [_divergence(model, reference, batch) for batch in batches]
+            found = [_divergence(model, base_head, *pair) for pair in zip(theirs[kind], batches, strict=True)]
             kl, excess = (np.concatenate(each).astype(float) for each in zip(*found, strict=True))
             row = {"kind": kind, "tokens": len(kl), "kl": float(kl.mean())}
             row["kl_interval"] = intervals.mean_interval(intervals.block_means(kl))
@@ -100,7 +111,7 @@ def _rows(subject: Subject, base: Subject, inputs: dict[str, list[Batch]]) -> li
 
 
 def measure(subject: Subject, bench: Bench, settings: DriftSettings, length: int) -> Result:
-    short, texts = min(settings.length, bench.base.window), kinds(bench)
+    short, texts = min(settings.length, bench.base.window), kinds(bench.text, bench.base.checkpoint.tokenizer)
     inputs = {kind: _windows(corpus, short, settings.windows) for kind, corpus in texts.items()}
     if bench.base.checkpoint.tokenizer.chat_template:
         usual = _answers(bench.base, bench)

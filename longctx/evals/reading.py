@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ NAMES = (
 _DIGITS = 7
 _SPARE_TOKENS = 1
 """Room beyond the answer, so that a number which runs on is seen to be wrong."""
-_MOST_TAIL = 512
+MOST_TAIL = 512
 
 
 @dataclass(frozen=True)
@@ -77,23 +78,35 @@ def _cropped(paper: Paper, head: np.ndarray, tokens: int) -> torch.Tensor:
     return torch.from_numpy(np.concatenate([head, paper.document[len(head) + max(tokens, 0) :]]))
 
 
+def ask(
+    generate: Callable[..., list[int]],
+    tokenizer: PreTrainedTokenizerBase,
+    document: np.ndarray,
+    paper: Paper,
+    total: int,
+) -> list[dict[str, Any]]:
+    trials = []
+    for question in paper.questions:
+        prompt = torch.from_numpy(np.concatenate([document, question.ids]))
+        answer = tokenizer.decode(generate(prompt, question.room, tokenizer.eos_token_id, total))
+        correct = re.findall(r"\d+", answer)[:1] == [question.expected]
+        trials.append({"depth": question.depth, "expected": question.expected, "answer": answer, "correct": correct})
+    return trials
+
+
 def _read(subject: Subject, decoder: Decoder, bench: Bench, length: int, index: int) -> dict[str, Any]:
     tokenizer, head = subject.checkpoint.tokenizer, bench.text.start_tokens
     paper = set_paper(tokenizer, bench.text, length, bench.seed, index)
     total = min(length, subject.window) if subject.crops else length
     near = min(total, bench.base.window)
-    tail = min(_MOST_TAIL, near // 4)
+    tail = min(MOST_TAIL, near // 4)
     scored = torch.from_numpy(paper.is_text[-tail:])
     document = _cropped(paper, head, length - total)
     cropped = decoder.read(_cropped(paper, head, length - near), tail, near)[scored] if near < total else None
     whole = decoder.read(document, tail, total)[scored]
-    trials = []
-    for question in paper.questions:
-        prompt = torch.cat([document, torch.from_numpy(question.ids)])
-        answer = tokenizer.decode(decoder(prompt, question.room, tokenizer.eos_token_id, total))
-        correct = re.findall(r"\d+", answer)[:1] == [question.expected]
-        where = {"length": length, "text": index, "depth": question.depth}
-        trials.append({**where, "expected": question.expected, "answer": answer, "correct": correct})
+    trials = [
+        {"length": length, "text": index, **each} for each in ask(decoder, tokenizer, document.numpy(), paper, total)
+    ]
     return {"trials": trials, "whole": whole.tolist(), "cropped": (whole if cropped is None else cropped).tolist()}
 
 

@@ -20,7 +20,7 @@ Generate = Callable[[torch.Tensor, int, int | None], list[int]]
 """From a prompt, a count and a stop token to the new tokens."""
 
 EFFECTIVE_SHARE = 0.85
-_CONTROL_LENGTH = 512
+CONTROL_LENGTH = 512
 _SENTENCE_TOKENS = 32
 
 
@@ -34,7 +34,7 @@ class Trial:
 
 
 def plan_trials(suite: Suite, lengths: Sequence[int], trials: int | None = None) -> list[Trial]:
-    planned = [Trial(min(*lengths, _CONTROL_LENGTH), index, 0.0, control=True) for index in range(suite.control_trials)]
+    planned = [Trial(min(*lengths, CONTROL_LENGTH), index, 0.0, control=True) for index in range(suite.control_trials)]
     for length in sorted(set(lengths)):
         count = trials or suite.trials_at(length)
         depths = np.linspace(*suite.depths, count).tolist() if count > 1 else [sum(suite.depths) / 2]

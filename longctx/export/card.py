@@ -8,8 +8,8 @@ from longctx.store.checkpoint import Manifest
 from longctx.store.verdict import Verdict
 
 ENGINE_FAULTS = {
-    "gpt_neox": "Some vLLM versions build GPT-NeoX without its RoPE scaling, and would run this model unscaled. "
-    "Check a long prompt against transformers first.",
+    "gpt_neox": "vLLM 0.33 runs GPT-NeoX on its transformers backend. Some earlier versions ran it without its RoPE "
+    "scaling, so check a served model with longctx eval passkey --endpoint.",
     "phi3": "Generate with transformers 5.20 or later. In 5.17 to 5.19, Phi-3 silently loses its context when "
     "cached generation crosses the original window.",
     "gemma3_text": "Generate with transformers 5.21 or later. In 5.17 to 5.20, Gemma 3 raises UnboundLocalError on its "
@@ -50,7 +50,9 @@ def _measured(verdict: Verdict | None) -> list[str]:
     return ["\n## Against the base\n", "| Measurement | Result | 95% interval |", "|---|---|---|", *rows]
 
 
-def model_card(name: str, manifest: Manifest, verdict: Verdict | None, two_sets: bool, notes: Sequence[str]) -> str:
+def model_card(
+    name: str, manifest: Manifest, verdict: Verdict | None, two_sets: bool, notes: Sequence[str], no_gguf: str | None
+) -> str:
     window, path = manifest.window, shlex.quote(name)
     limits = [f"Nothing was tested beyond {window:,} tokens.", *notes]
     if verdict is None:
@@ -85,7 +87,9 @@ def model_card(name: str, manifest: Manifest, verdict: Verdict | None, two_sets:
         f"    model = transformers.AutoModelForCausalLM.from_pretrained({name!r})\n",
         "vLLM stops at the original window unless it is given the length:\n",
         f"    vllm serve {path} --max-model-len {window}\n",
-        "For llama.cpp, use `longctx export --format gguf`, since its own converter drops the factors:\n",
-        f"    llama-server -m model.gguf -c {window}\n",
+        "The notes on vLLM were read from the source of 0.33, which needs transformers below 5.21.\n",
+        no_gguf
+        or "For llama.cpp or Ollama, export the run itself with `longctx export --format gguf` or `--format ollama`. "
+        "llama.cpp's own converter may drop the factors from this folder.\n",
     ]
     return "\n".join(lines)

@@ -6,10 +6,17 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from longctx.data.tokenizer import start_tokens
+from longctx.data.tokenizer import start_tokens, turn_enders
 from longctx.errors import LongctxError
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
+_SPLITTING_RULES = {
+    r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|": "llama-bpe",
+    r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|": "qwen2",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}|": "tekken",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|": "gpt-4o",
+}
+"""The part of each pattern that tells it from the others."""
 
 
 def _pre_tokenizer_name(rules: dict[str, Any]) -> str | None:
@@ -17,12 +24,13 @@ def _pre_tokenizer_name(rules: dict[str, Any]) -> str | None:
     stated = rules["pre_tokenizer"] or {}
     steps = stated.get("pretokenizers", [stated])
     kinds = [step.get("type") for step in steps]
-    if rules["normalizer"] or kinds[-1] != "ByteLevel" or steps[-1].get("add_prefix_space"):
+    pattern = steps[0].get("pattern", {}).get("Regex", "") if kinds == ["Split", "ByteLevel"] else ""
+    named = next((name for mark, name in _SPLITTING_RULES.items() if mark in pattern), None)
+    normalizer = None if named == "qwen2" and rules["normalizer"] == {"type": "NFC"} else rules["normalizer"]
+    if normalizer or kinds[-1] != "ByteLevel" or steps[-1].get("add_prefix_space"):
         return None
-    if kinds == ["Split", "ByteLevel"] and re.search(
-        r"\|\[\^\\r\\n\\p\{L\}\\p\{N\}\]\?\\p\{L\}\+\|\\p\{N\}\{1,3\}\|", steps[0]["pattern"].get("Regex", "")
-    ):
-        return "llama-bpe"
+    if named:
+        return named
     if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
         return "smollm"
     return "gpt-2" if kinds == ["ByteLevel"] else None
@@ -31,7 +39,7 @@ def _pre_tokenizer_name(rules: dict[str, Any]) -> str | None:
 def add_vocabulary(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
     rules = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else None
     if not rules or rules["model"]["type"] != "BPE":
-        raise LongctxError("GGUF export needs a BPE tokenizer. Use --format hf for this model.")
+        raise LongctxError("GGUF export needs a BPE tokenizer. transformers and vLLM run the --format hf export.")
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}
     tokens = [by_id.get(index, f"[PAD{index}]") for index in range(size)]
     kinds = [_NORMAL if index in by_id else _UNUSED for index in range(size)]
@@ -59,5 +67,7 @@ def add_vocabulary(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -
     for role in ("bos", "eos", "unk", "pad"):
         if (index := getattr(tokenizer, f"{role}_token_id")) is not None:
             getattr(writer, f"add_{role}_token_id")(index)
+    for ender in turn_enders(tokenizer) - {tokenizer.eos_token_id}:
+        writer.add_eot_token_id(ender)
     if isinstance(tokenizer.chat_template, str):
         writer.add_chat_template(tokenizer.chat_template)

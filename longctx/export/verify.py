@@ -12,6 +12,7 @@ import torch
 from longctx.batch import Batch
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
+from longctx.model.build import auto_class
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices
 from longctx.store.checkpoint import Checkpoint
@@ -32,14 +33,13 @@ def _batch(ids: list[int], span: int) -> Batch:
 
 @torch.no_grad()
 def _reference(checkpoint: Checkpoint, dtype: torch.dtype, two_sets: bool) -> LanguageModel:
-    model = LanguageModel(checkpoint.weights(torch.float32), RuntimeSettings(precision="fp32"))
-    for parameter in model.parameters():
+    held = "bf16" if checkpoint.config.dtype == torch.bfloat16 else "fp32"  # as stored, so that nothing is rounded
+    model = checkpoint.load(RuntimeSettings.model_validate({"precision": "fp32", "frozen_weights": held}), two_sets)
+    for parameter in model.parameters() if dtype != torch.float32 else ():
         parameter.copy_(parameter.to(dtype))
-    if factors := checkpoint.manifest.factors:
-        model.install(factors, checkpoint.manifest.short_factors if two_sets else None)
     if model.stack:
         model.stack.close_gaps = False
-    return model.to(devices.device())
+    return model
 
 
 def verify(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, two_sets: bool) -> dict[int, float]:
@@ -53,9 +53,11 @@ def verify(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, two_sets: b
     with torch.no_grad():
         expected = [model.logits(b, case[2].to(model.device)).cpu() for b, case in zip(batches, cases, strict=True)]
     del model
+    devices.release_memory()
+    loader = auto_class(checkpoint.config).__name__
     with tempfile.TemporaryDirectory() as scratch:
         exchange = Path(scratch) / "exchange.pt"
-        torch.save({"cases": cases, "text": _TEXT, "device": str(devices.device())}, exchange)
+        torch.save({"cases": cases, "text": _TEXT, "device": str(devices.device()), "class": loader}, exchange)
         script = Path(__file__).with_name("stock_logits.py")
         done = subprocess.run([sys.executable, "-P", script, folder, exchange], capture_output=True, text=True)
         if done.returncode:

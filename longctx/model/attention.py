@@ -12,16 +12,17 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from longctx.batch import SHARED, Batch
+from longctx.batch import Batch
 from longctx.model.cache import KeyValues
 
 IMPLEMENTATION = "longctx"
 _MASK_ELEMENTS = 2**25
 _QUERY_BLOCK = 512
 _SHARED_MASK_KEYS = 2048
+_HARMLESS = ("position_ids", "use_cache", "cache_position", "is_causal", "return_dict", "past_key_values")
 
 
 @dataclass(frozen=True)
@@ -48,23 +49,41 @@ class Crowding:
 
 
 @dataclass(frozen=True)
+class Seen:
+    """What a layer hands to its attention. Each tensor is [rows, heads, tokens, width]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+
+    def attended(self, bias: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=False):
+            mask = bias.to(self.query.dtype)
+            return _sdpa(self.query, self.key, self.value, attn_mask=mask, scale=self.scale).transpose(1, 2)
+
+
+@dataclass(frozen=True)
 class Call:
     """What one layer's attention is to do, passed through the stock layer as a keyword."""
 
     window: int | None = None
     crowding: Crowding | None = None
     documents: Tensor | None = None
-    branches: bool = False
-    """Some tokens are `SHARED`, so the documents cannot each run on their own."""
     masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
     """The masks of a short row, by sliding window and last query. All layers share them."""
-    query_block: int | None = None
+    attend: Callable[[Seen], Tensor] | None = None
+    """Takes the attention's place."""
     flash: Callable[..., Tensor] | None = None
     cache: KeyValues | None = None
     keys_only: bool = False
     """Store the keys and values, and leave the layer by `KeysStored`."""
     queries: Tensor | None = None
     """The queries' indices among the cached keys. Otherwise they are the last ones."""
+
+
+class Unsupported(Exception):
+    """The model needs something that longctx's own pass does not do."""
 
 
 class KeysStored(Exception):
@@ -81,19 +100,28 @@ def attention(
     dropout: float = 0.0,
     longctx: Call | None = None,
     sliding_window: int | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    for name, given in (others | {"a mask of its own": attention_mask}).items():
+        if given is not None and given is not False and name not in _HARMLESS:
+            raise Unsupported(f"its attention takes {'sinks' if name == 's_aux' else name}")
+    width = value.shape[-1]
+    if width < query.shape[-1]:  # latent attention: the fused kernels want one width
+        value = F.pad(value, (0, query.shape[-1] - width))
     call = longctx or Call(window=sliding_window)
     if query.is_cuda and torch.is_autocast_enabled("cuda"):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     elif torch.is_autocast_enabled("cpu"):  # even where bf16 products are fast, a CPU's bf16 attention is slow
         query, key, value = (x.float() for x in (query, key, value))
+    if call.attend is not None:
+        output = call.attend(Seen(query, key, value, scaling))
+        return output.to(query.dtype).reshape(len(query), query.shape[2], query.shape[1], -1)[..., :width], None
     if call.cache is not None:
         key, value = call.cache.extend(key, value) if call.queries is None else call.cache.contents()
     if call.keys_only:
         raise KeysStored
     with torch.autocast("cpu", enabled=False):
-        return attend(query, key, value, call, scale=scaling, dropout_p=dropout).transpose(1, 2), None
+        return attend(query, key, value, call, scale=scaling, dropout_p=dropout)[..., :width].transpose(1, 2), None
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)
@@ -117,7 +145,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tenso
     whole = queries == keys and call.queries is None
     if call.crowding is not None and whole and q.is_cuda and not options["dropout_p"]:
         return flex(q, k, v, call, options["scale"])
-    if call.crowding is not None or call.queries is not None or call.branches:
+    if call.crowding is not None or call.queries is not None:
         return _blocked(q, k, v, call, **options)
     if call.documents is not None:
         return _by_document(q, k, v, call, **options)
@@ -131,19 +159,25 @@ def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tenso
         return _banded(q, k, v, window, **options) if banded else _blocked(q, k, v, call, **options)
     if whole or queries == 1:
         return _sdpa(q, k, v, is_causal=whole, **options)
-    if q.is_cuda:
-        return _sdpa(q, k, v, attn_mask=causal_lower_right(queries, keys), **options)
     if torch.is_grad_enabled() or options["dropout_p"]:
         return _blocked(q, k, v, call, **options)
     return _past_and_present(q, k, v, options["scale"])
 
 
+def _with_totals(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """Attention, and the log of each query's softmax total. Only torch's private kernels give that."""
+    if not q.is_cuda:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, scale=scale)
+    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
+    output, totals, *_ = kernel(q, k, v, None, True, is_causal=causal, scale=scale)
+    return output, totals[..., : q.shape[2]]  # they come padded to a multiple of 32
+
+
 def _past_and_present(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """A prefill chunk on a CPU, where a mask is slow. Two unmasked passes are mixed by their softmax totals."""
-    kernel, past = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, k.shape[2] - q.shape[2]
-    k, v = _repeat_heads(q, k), _repeat_heads(q, v)
-    before, before_total = kernel(q, k[:, :, :past], v[:, :, :past], scale=scale)
-    own, own_total = kernel(q, k[:, :, past:], v[:, :, past:], is_causal=True, scale=scale)
+    """A prefill chunk, without a mask of queries by keys. Two unmasked passes are mixed by their softmax totals."""
+    past, k, v = k.shape[2] - q.shape[2], _repeat_heads(q, k), _repeat_heads(q, v)
+    before, before_total = _with_totals(q, k[:, :, :past], v[:, :, :past], False, scale)
+    own, own_total = _with_totals(q, k[:, :, past:], v[:, :, past:], True, scale)
     return own.lerp_(before, torch.sigmoid(before_total - own_total)[..., None].to(own.dtype))
 
 
@@ -152,9 +186,7 @@ def _visible(call: Call, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
     if call.window is not None:
         visible = visible & (key > query - call.window)
     if call.documents is not None:
-        visible = visible & (
-            (call.documents[row, query] == call.documents[row, key]) | (call.documents[row, key] == SHARED)
-        )
+        visible = visible & (call.documents[row, query] == call.documents[row, key])
     return visible
 
 
@@ -163,21 +195,24 @@ def _blocked(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Ten
     keys = k.shape[2]
     index = torch.arange(keys - q.shape[2], keys, device=q.device) if call.queries is None else call.queries
     row = torch.arange(len(q), device=q.device)[:, None, None, None]
-    size = max(1, min(call.query_block or _QUERY_BLOCK, _MASK_ELEMENTS // keys))
+    size = max(1, min(_QUERY_BLOCK, _MASK_ELEMENTS // keys))
     is_short = call.queries is None and call.cache is None and keys <= _SHARED_MASK_KEYS
-    masks = call.masks if is_short else {}
-    outputs = []
-    for block, query in zip(q.split(size, 2), index.split(size), strict=True):
+
+    def attend_block(block: Tensor, query: Tensor, k: Tensor, v: Tensor) -> Tensor:
         low, high = max(0, int(query[0]) + 1 - (call.window or keys)), int(query[-1]) + 1
         query, key = query[None, None, :, None], torch.arange(low, high, device=q.device)[None, None, None]
-        if (mask := masks.get((call.window, high))) is None:
+        if (mask := call.masks.get((call.window, high)) if is_short else None) is None:
             mask = _visible(call, row, query, key)
             if call.crowding is not None:
                 mask = torch.where(mask, call.crowding.bias(row, query, key), -torch.inf).to(q.dtype)
-            if masks is call.masks:
-                masks[call.window, high] = mask
-        outputs.append(_sdpa(block, k[:, :, low:high], v[:, :, low:high], attn_mask=mask, **options))
-    return torch.cat(outputs, 2)
+            if is_short:
+                call.masks[call.window, high] = mask
+        return _sdpa(block, k[:, :, low:high], v[:, :, low:high], attn_mask=mask, **options)
+
+    # The backward pass would keep every block's mask, and together those are queries by keys. So it makes them again.
+    again = torch.is_grad_enabled() and keys > _SHARED_MASK_KEYS
+    run = functools.partial(checkpoint, attend_block, use_reentrant=False) if again else attend_block
+    return torch.cat([run(*block, k, v) for block in zip(q.split(size, 2), index.split(size), strict=True)], 2)
 
 
 def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, **options: Any) -> Tensor:
@@ -216,7 +251,8 @@ def _flex_kernels(compiled: bool) -> tuple[Callable[..., Any], Callable[..., Any
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     if compiled:
-        return torch.compile(create_block_mask), torch.compile(flex_attention)
+        # With static shapes, compiling stops at the ninth length, and the rest would run with a dense score matrix.
+        return torch.compile(create_block_mask, dynamic=True), torch.compile(flex_attention, dynamic=True)
     return create_block_mask, flex_attention
 
 

@@ -1,5 +1,6 @@
 """New and pretrained transformers models."""
 
+import copy
 import importlib
 import json
 from collections.abc import Iterator, Sequence
@@ -9,11 +10,14 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx import files
 from longctx.config.sections.model import ModelSettings
 from longctx.errors import LongctxError, first_line, is_out_of_memory
+from longctx.rope.geometry import text_config
+from longctx.rope.rotary import Rotary
 
 
 @contextmanager
@@ -25,7 +29,14 @@ def explained(what: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, LongctxError) or is_out_of_memory(error):
             raise
-        raise LongctxError(f"Cannot {what}: {first_line(error.__cause__ or error)}") from error
+        raise LongctxError(f"Cannot {what}: {_reason(error.__cause__ or error)}") from error
+
+
+def _reason(error: BaseException) -> str:
+    """The hub states the status first, and after it what to do, such as to accept a gated model's licence."""
+    if isinstance(error, HfHubHTTPError):
+        return " ".join(str(error).split())[:600]
+    return first_line(error)
 
 
 def import_packages(names: Sequence[str]) -> None:
@@ -61,23 +72,46 @@ def new_config(settings: ModelSettings, tokenizer: PreTrainedTokenizerBase | Non
         return AutoConfig.for_model(model_type, **keys)
 
 
+def auto_class(config: PreTrainedConfig) -> Any:
+    """The class that loads all of a model's towers."""
+    has_towers = text_config(config) is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if has_towers else AutoModelForCausalLM
+
+
+def decoder_of(model: PreTrainedModel) -> Any:
+    """The innermost model that the text config describes."""
+    text = text_config(model.config)
+    inner = [m for m in model.modules() if isinstance(m, PreTrainedModel) and type(m.config) is type(text)]
+    return inner[-1] if inner else model.base_model
+
+
+def rotary_places(decoder: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
+    """Each module that holds a rotary embedding, and under what name."""
+    return [
+        (parent, name)
+        for parent in decoder.modules()
+        for name, child in parent.named_children()
+        if isinstance(child, Rotary) or any(key.endswith("inv_freq") for key, _ in child.named_buffers(recurse=False))
+    ]
+
+
 def new_model(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
     torch.manual_seed(seed)
     with explained(f"build a {config.model_type} model"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        return auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str) -> PreTrainedModel:
+def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str, **options: Any) -> PreTrainedModel:
     with explained(f"load the weights of {source}"):
-        model, found = AutoModelForCausalLM.from_pretrained(
-            source, config=config, dtype=dtype, output_loading_info=True
+        model, found = auto_class(config).from_pretrained(
+            source, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
         )
     if found["missing_keys"]:
         raise LongctxError(
             f"{source} is damaged: it has no weights for {', '.join(sorted(found['missing_keys'])[:3])}."
         )
     for name, parameter in model.named_parameters():
-        if not all(bound.isfinite() for bound in parameter.detach().aminmax()):
+        if parameter.numel() and not all(bound.isfinite() for bound in parameter.detach().aminmax()):
             raise LongctxError(f"{source} is damaged: {name} holds NaN or infinite weights.")
     return model
 
@@ -92,4 +126,4 @@ def parameter_counts(model: PreTrainedModel) -> tuple[int, int]:
 def skeleton(config: PreTrainedConfig) -> PreTrainedModel:
     """The model with no memory behind its weights."""
     with torch.device("meta"), explained(f"build a {config.model_type} model"):
-        return AutoModelForCausalLM.from_config(config)
+        return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=False)

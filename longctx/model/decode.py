@@ -79,6 +79,7 @@ class Decoder:
                     "max_new_tokens": count,
                     "do_sample": False,
                     "repetition_penalty": 1.0,
+                    "pad_token_id": stops[0] if stops else 0,
                     "eos_token_id": stops or None,
                 }
                 generated = model.model.generate(ids, attention_mask=torch.ones_like(ids), **options)

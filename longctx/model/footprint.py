@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 from transformers import PreTrainedConfig
 
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.model.loss import chunk_rows
 from longctx.model.spec import ModelSpec
+from longctx.rope.geometry import text_config
 
 _RECOMPUTE_ABOVE = 0.1
 
@@ -26,10 +28,11 @@ class Shape:
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> Self:
+        config = text_config(config)
         width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
         head = getattr(config, "head_dim", None) or width // heads
         key_heads = getattr(config, "num_key_value_heads", None) or heads
-        mlp = getattr(config, "intermediate_size", None) or 4 * width
+        mlp = int(np.max(getattr(config, "intermediate_size", None) or 4 * width))  # some state one for each layer
         spec = ModelSpec.of(config)
         return cls(width, heads * head, key_heads * head, mlp, spec.gated_mlp, config.vocab_size, spec.windows)
 

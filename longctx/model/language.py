@@ -1,8 +1,9 @@
 """A transformers causal LM, scored in memory that is linear in length."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,17 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longctx.batch import SHARED, Batch
+from longctx.batch import Batch
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
-from longctx.model import footprint, recurrent
-from longctx.model.attention import IMPLEMENTATION, Call, Crowding
+from longctx.model import footprint, proof, recurrent
+from longctx.model.attention import IMPLEMENTATION, Call, Crowding, Unsupported
+from longctx.model.build import decoder_of, rotary_places
+from longctx.model.hooks import hooked
 from longctx.model.loss import Smoothing, Targets, capped, head_forward, score_logits
-from longctx.model.spec import ModelSpec, geometry_of
+from longctx.model.spec import ModelSpec, Path, geometry_of
 from longctx.model.stack import Stack
 from longctx.rope.factors import RopeFactors
-from longctx.rope.geometry import rescaled_parameters
-from longctx.rope.rotary import Rotary
+from longctx.rope.geometry import rescaled_parameters, text_config, window_of
+from longctx.rope.rotary import Layout, Rotary
 from longctx.runtime import devices
 
 
@@ -44,13 +47,11 @@ class LanguageModel(nn.Module):
     def __init__(self, model: PreTrainedModel, settings: RuntimeSettings | None = None) -> None:
         super().__init__()
         self.model: Any = model
-        self.config = model.config
+        self.config = text_config(model.config)
         self.settings = settings or RuntimeSettings()
         self.smoothing = Smoothing()
         self.carry_window: int | None = None
         """Run rows in pieces of this length, carrying a recurrent state from each to the next."""
-        self.query_block: int | None = None
-        """Queries that a masked attention takes at a time, if not the usual number."""
         self._no_split_modules = model._no_split_modules  # the units that FSDP shards
         self._dtype = devices.DTYPES[devices.precision(self.settings)]
         flash = devices.flash_attention(self.settings)
@@ -59,77 +60,117 @@ class LanguageModel(nn.Module):
         self._stock_recomputes = False
         self.eval()
         self.spec = ModelSpec.of(self.config)
-        self.extensible = self.spec.extensible
         self.stack: Stack | None = None
-        if self.extensible:
-            if not isinstance(self.rotary, Rotary):
-                local = getattr(self.rotary, "sliding_attention_inv_freq", None)
-                model.base_model.rotary_emb = Rotary(
-                    geometry_of(self.config), None if local is None else local.double()
-                )
-            self.config._attn_implementation = IMPLEMENTATION
-            if self.spec.layerwise:
-                self.stack = Stack(model, self.rotary, self.settings)
+        self.rotary: Rotary
+        # A model that was taken over before still names longctx's attention.
+        self._stock_attention = vars(model).setdefault("_stock_attention", self.config._attn_implementation)
+        self.config._attn_implementation = self._stock_attention
+        self._head_scale = self._plain_heads_scale()
+        if self.spec.extensible:
+            try:
+                path, reason = proof.choose_path(self)
+                self.spec = replace(self.spec, reason=reason)
+            except Unsupported as error:
+                path, self.spec = "stock", replace(self.spec, refusal=str(error))
+                self._put_rotary(vars(self).get("rotary") and self.rotary.stock)
+            self.take(path)
         if self.settings.mlp_tile and self.stack is None:
             raise LongctxError(f"runtime.mlp_tile is not available for {self.config.model_type} models.")
-        self._plain_head = self.extensible or self._head_is_plain()
-        if self._plain_head:
+        if self._head_scale:
             head = model.get_output_embeddings()
             head.forward = functools.partial(head_forward, head)
 
     @property
-    def rotary(self) -> Rotary:
-        return self.model.base_model.rotary_emb
+    def extensible(self) -> bool:
+        return self.spec.extensible
+
+    @property
+    def decoder(self) -> Any:
+        """The module that holds the language model's layers."""
+        return decoder_of(self.model)
+
+    def _put_rotary(self, rotary: nn.Module | None) -> None:
+        for parent, name in rotary_places(self.decoder) if rotary else ():
+            setattr(parent, name, rotary)
+
+    def replace_rotary(self) -> None:
+        geometry, stocks = geometry_of(self.config), [getattr(*place) for place in rotary_places(self.decoder)]
+        stocks = [each.stock if isinstance(each, Rotary) else each for each in stocks]
+        if not stocks:
+            raise Unsupported("it has no rotary embedding module for factors to go into")
+        layouts = {Layout.of(each, geometry) for each in stocks}
+        if None in layouts or len(layouts) > 1:
+            raise Unsupported("its rotary embedding does not turn at the frequencies that its config states")
+        vars(self)["rotary"] = Rotary(geometry, layouts.pop(), stocks[0])
+        self._put_rotary(self.rotary)
+
+    def take(self, path: Path) -> None:
+        """Run by this path from now on."""
+        self.spec = replace(self.spec, path=path)
+        self.config._attn_implementation = self._stock_attention if path == "stock" else IMPLEMENTATION
+        self.stack = None
+        if path == "layers":
+            if not self._head_scale:
+                raise Unsupported("its output head is more than a linear map")
+            self.stack = Stack(self.decoder, self.spec, self.rotary, self.settings)
 
     @property
     def device(self) -> torch.device:
         return self.model.device
 
     def install(self, factors: RopeFactors, short: RopeFactors | None = None) -> None:
+        self.spec.require_extensible()
         self.rotary.install(factors, short)
 
-    def share_weights(self, other: "LanguageModel") -> None:
-        """Hold only once the frozen weights that are the same in both models."""
-        theirs = dict(other.named_parameters())
-        for name, parameter in self.named_parameters():
-            if name in theirs and torch.equal(parameter, theirs[name]):
-                parameter.data = theirs[name].data
-
     @torch.no_grad()
-    def _head_is_plain(self) -> bool:
-        """Some families scale or transform the logits, and only their own forward pass knows how."""
-        head, ids = self.model.get_output_embeddings(), torch.arange(4, device=self.device)[None]
+    def _plain_heads_scale(self) -> float | None:
+        """What the head's input is multiplied by. None where only the model's own pass knows how to make logits."""
+        head, ids = self.model.get_output_embeddings(), torch.arange(4, 8, device=self.device)[None]
         if type(head) is not nn.Linear or self.model.base_model is self.model:
-            return False
-        hidden = self.model.base_model(input_ids=ids, use_cache=False)[0]
-        stock = self.model(input_ids=ids, use_cache=False).logits.float()
-        if hidden.shape[-1] != head.in_features:
-            return False
-        return torch.allclose(capped(head(hidden.to(head.weight.dtype)).float(), self._softcap), stock, atol=1e-6)
+            return None
+        seen: list[Tensor] = []
+        with hooked([self.model.base_model.register_forward_hook(lambda _m, _x, output: seen.append(output[0]))]):
+            stock = self.model(input_ids=ids, use_cache=False).logits.float()
+        if not seen or seen[0].shape[-1] != head.in_features:
+            return None
+        stated = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
+        for scale in dict.fromkeys((1, stated)):
+            ours = capped(head(seen[0].to(head.weight.dtype) * scale).float(), self._softcap)
+            if (ours - stock).abs().max() <= 8 * torch.finfo(seen[0].dtype).eps * stock.abs().max():
+                return scale
+        return None
 
     @contextmanager
     def running(self, span: int) -> Iterator[None]:
         """Set the precision, and the factor set for a sequence of `span` positions."""
-        limit = getattr(self.config, "max_position_embeddings", None)
+        limit = window_of(self.config)
         unbounded = rescaled_parameters(self.config) or self.spec.recurrent
         if limit and span > limit and not unbounded:
             raise LongctxError(
                 f"This {self.config.model_type} model has {limit:,} positions, so it cannot read {span:,}."
             )
-        if self.extensible:
+        if "rotary" in vars(self):
             self.rotary.sequence_length = span
         with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
             yield
+
+    @contextmanager
+    def at_own_precision(self) -> Iterator[None]:
+        """Without autocast, as stock transformers would run it."""
+        usual, self._dtype = self._dtype, torch.float32
+        flash, self._flash = self._flash, None
+        try:
+            yield
+        finally:
+            self._dtype, self._flash = usual, flash
 
     def call_for(self, batch: Batch) -> Call:
         call = Call(
             crowding=Crowding.of(batch),
             documents=batch.documents if batch.documents.any() else None,
-            branches=bool((batch.documents == SHARED).any()),
-            query_block=self.query_block,
             flash=self._flash,
         )
-        if (call.crowding and not self.extensible) or (call.documents is not None and self.stack is None):
+        if (call.crowding and self.spec.path == "stock") or (call.documents is not None and self.stack is None):
             raise LongctxError(f"Weighted skips and document isolation do not work in {self.config.model_type} models.")
         return call
 
@@ -156,7 +197,7 @@ class LanguageModel(nn.Module):
             hidden = self.stack.embed(batch.ids) if below is None else below.clone()
             layers = range(0 if below is None else self.stack.first_rescaled, self.stack.depth)
             return self.stack.normalize(self.stack.run(hidden, batch, call, layers, wanted=wanted, recompute=recompute))
-        module = self.model.base_model if self._plain_head else self.model
+        module = self.model.base_model if self._head_scale else self.model
         if self.carry_window and batch.length > self.carry_window:
             features = recurrent.carried(module, batch.ids, self.carry_window)
         else:
@@ -164,7 +205,11 @@ class LanguageModel(nn.Module):
                 self._stock_recomputes = True
                 # transformers renamed this method during version 5.
                 getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)()
-            extra: dict[str, Any] = {"longctx": call, "position_ids": batch.positions} if self.extensible else {}
+            extra: dict[str, Any] = {"position_ids": batch.positions} if self.extensible else {}
+            if self.extensible:  # without a mask, stock transformers takes a gap in the positions for a new document
+                extra |= (
+                    {"attention_mask": torch.ones_like(batch.ids)} if self.spec.path == "stock" else {"longctx": call}
+                )
             features = module(input_ids=batch.ids, use_cache=False, **extra)[0]
         return features if wanted is None else features[:, wanted]
 
@@ -187,13 +232,15 @@ class LanguageModel(nn.Module):
         wanted = None if self.training or not scored.any() else scored.any(0).nonzero()[:, 0]
         with self.running(span):
             features = self._features(batch, wanted, below)[scored if wanted is None else scored[:, wanted]]
-            if self._plain_head:
-                targets = Targets(labels[scored], weights[scored], self.smoothing, self._softcap)
-                loss, nll, correct = self.model.get_output_embeddings()(features, targets)
-            else:
-                loss, nll, correct = score_logits(features, Targets(labels[scored], weights[scored], self.smoothing))
+            loss, nll, correct = self.scored(features, Targets(labels[scored], weights[scored], self.smoothing))
         nll, correct = (x.new_zeros(scored.shape).masked_scatter(scored, x).roll(1, 1) for x in (nll, correct))
         return Scores(loss, nll, correct)
+
+    def scored(self, features: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
+        """From [tokens, features]: the summed objective, and each token's loss and whether it ranked first."""
+        if not self._head_scale:
+            return score_logits(features, targets)
+        return self.model.get_output_embeddings()(features * self._head_scale, replace(targets, softcap=self._softcap))
 
     def hidden_states(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
         """What `head` turns into logits."""
@@ -201,11 +248,13 @@ class LanguageModel(nn.Module):
         with self.running(int(batch.positions.max()) + 1):
             return self._features(batch, wanted)
 
-    def head(self, features: Tensor) -> Tensor:
-        if not self._plain_head:
-            return features.float()
-        layer = self.model.get_output_embeddings()
-        return capped(layer(features.to(layer.weight.dtype)).float(), self._softcap)
+    @property
+    def head(self) -> Callable[[Tensor], Tensor]:
+        """From `hidden_states` to logits in fp32. It holds the output layer, and no more of the model."""
+        layer, scale, softcap = self.model.get_output_embeddings(), self._head_scale, self._softcap
+        if not scale:
+            return Tensor.float
+        return lambda features: capped(layer((features * scale).to(layer.weight.dtype)).float(), softcap)
 
     def logits(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
         """[rows, columns, vocabulary]. On a long batch, ask for few columns."""

@@ -5,111 +5,80 @@ between its pairs, which is a linear map on the head's own output. Such maps are
 them, and they merge exactly into the projections.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from longctx.model.spec import ModelSpec
-
-_DAMPING = 0.03
-
-
-def attention_modules(model: PreTrainedModel) -> list[Any]:
-    name = ModelSpec.of(model.config).family.attention
-    return [getattr(layer, name) for layer in model.base_model.layers]
-
-
-def projections(model: PreTrainedModel) -> list[nn.Linear]:
-    """Layer by layer."""
-    names = ModelSpec.of(model.config).family.projections
-    return [getattr(attention, name) for attention in attention_modules(model) for name in names]
-
-
-@contextmanager
-def hooked(handles: Iterable[Any]) -> Iterator[None]:
-    held = list(handles)
-    try:
-        yield
-    finally:
-        for handle in held:
-            handle.remove()
-
-
-def inverse_root(moments: Tensor, damping: float, power: float) -> Tensor:
-    """`R` with `R @ R.mT` the damped matrix to the power `-2 * power`, for a batch of second moments."""
-    values, vectors = torch.linalg.eigh(moments)
-    values = values.clamp(min=0)
-    return vectors * (values + damping * values.mean(-1, keepdim=True) + 1e-30).pow(-power).unsqueeze(-2)
+from longctx.model.build import decoder_of
+from longctx.model.heads import Heads, Part, attention_of
 
 
 class Mixer(nn.Module):
-    """One projection's heads. Each of the two losses has its own part, and the parts add up."""
+    """One layer's matrices, those of the queries first. A head's row vector is multiplied by its own."""
 
+    anchor: Tensor
+    """The matrices as they were when the rows in use were recorded, so that a resume records the same."""
     whitening: Tensor
+    """Of each head's input. The optimizer steps in these coordinates."""
 
-    def __init__(self, heads: int, width: int) -> None:
+    def __init__(self, heads: Heads) -> None:
         super().__init__()
-        self.transfer = nn.Parameter(torch.zeros(heads, width, width))
-        self.drill = nn.Parameter(torch.zeros(heads, width, width))
-        self.register_buffer("whitening", torch.zeros(heads, width, width))
+        self.heads = heads
+        identity = torch.eye(heads.queries.width).repeat(sum(heads.counts), 1, 1)
+        self.matrices = nn.Parameter(identity.clone())
+        self.register_buffer("anchor", identity.clone())
+        self.register_buffer("whitening", identity)
 
-    def calibrate(self, moments: Tensor) -> None:
-        """Give the parts whitened inputs, so that a step of one size changes every head by the same share."""
-        size = moments.diagonal(dim1=1, dim2=2).mean(-1).sqrt()
-        self.whitening = inverse_root(moments, _DAMPING, 0.5) * size[:, None, None]
+    def parts(self, matrices: Tensor) -> Iterator[tuple[Part, Tensor]]:
+        return zip((self.heads.queries, self.heads.keys), matrices.split(self.heads.counts), strict=True)
 
-    def change(self) -> Tensor:
-        return (self.transfer + self.drill) @ self.whitening.mT
+    def hooks(self, matrices: Tensor) -> list[Any]:
+        """Until they are removed, the layer computes under these matrices."""
 
-    def forward(self, output: Tensor) -> Tensor:
-        by_head = output.flatten(0, -2).unflatten(-1, (len(self.whitening), -1)).transpose(0, 1)
-        return output + (by_head @ self.change().mT.to(output.dtype)).transpose(0, 1).reshape(output.shape)
+        def hook(part: Part, own: Tensor) -> Any:
+            def mix(_projection: Any, _inputs: Any, output: Tensor) -> Tensor:
+                mixed = output.clone()
+                with torch.autocast(output.device.type, enabled=False):
+                    part.of(mixed).copy_(part.of(output).float() @ own)
+                return mixed
+
+            return getattr(self.heads.attention, part.projection).register_forward_hook(mix)
+
+        return [hook(part, own) for part, own in self.parts(matrices)]
 
 
 class Mixers(nn.Module):
     """They are kept outside the model, so a snapshot holds nothing that is frozen."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, heads: Sequence[Heads]) -> None:
         super().__init__()
-        config = model.config
-        self.width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self.depth = config.num_hidden_layers
-        self.each: Any = nn.ModuleList(Mixer(p.out_features // self.width, self.width) for p in projections(model))
+        self.each: Any = nn.ModuleList(map(Mixer, heads))
 
-    def attached(self, model: PreTrainedModel) -> Any:
-        pairs = zip(projections(model), self.each, strict=True)
-        return hooked(p.register_forward_hook(lambda _p, _x, out, mixer=mixer: mixer(out)) for p, mixer in pairs)
-
-    @contextmanager
-    def calibrating(self, model: PreTrainedModel) -> Iterator[None]:
-        """Whiten by the second moments of what `model` computes inside the block."""
-        seen: dict[nn.Module, list[Tensor]] = {projection: [] for projection in projections(model)}
-
-        def record(projection: nn.Module, _inputs: Any, output: Tensor) -> None:
-            by_head = output.flatten(0, -2).unflatten(-1, (-1, self.width)).transpose(0, 1).double()
-            seen[projection].append(by_head.mT @ by_head / by_head.shape[1])
-
-        with hooked(projection.register_forward_hook(record) for projection in seen):
-            yield
-        for mixer, moments in zip(self.each, seen.values(), strict=True):
-            mixer.calibrate(torch.stack(moments).mean(0).float())
-
-    def part(self, name: str, from_layer: int = 0) -> list[nn.Parameter]:
-        return [getattr(mixer, name) for mixer in self.each[from_layer * len(self.each) // self.depth :]]
-
-    def train_only(self, parameters: list[nn.Parameter]) -> None:
-        self.requires_grad_(False)
-        for parameter in parameters:
-            parameter.requires_grad_(True)
+    def _rows(self, model: PreTrainedModel, index: int, part: Part) -> list[Tensor]:
+        """Views of the part's weights, and of any bias, as [heads, width, inputs]."""
+        projection = getattr(attention_of(decoder_of(model).layers[index]), part.projection)
+        tensors = (tensor.data for tensor in (projection.weight, projection.bias) if tensor is not None)
+        return [tensor.view(len(tensor) // part.width, part.width, -1)[part.heads] for tensor in tensors]
 
     @torch.no_grad()
-    def merge_into(self, model: PreTrainedModel) -> None:
-        for projection, mixer in zip(projections(model), self.each, strict=True):
-            change = mixer.change().to(projection.weight)
-            for tensor in (projection.weight, projection.bias):
-                if tensor is not None:
-                    tensor += (change @ tensor.view(len(change), self.width, -1)).view_as(tensor)
+    def continue_from(self, base: PreTrainedModel, merged: PreTrainedModel) -> None:
+        """Take the matrices that an earlier stage merged into `base`."""
+        for index, mixer in enumerate(self.each):
+            for part, own in mixer.parts(mixer.matrices.data):
+                before, after = (torch.cat(self._rows(model, index, part), -1).double() for model in (base, merged))
+                own += torch.linalg.solve(_steadied(before @ before.mT), before @ (after - before).mT).to(own)
+
+    @torch.no_grad()
+    def merge_into(self, base: PreTrainedModel) -> None:
+        for index, mixer in enumerate(self.each):
+            for part, own in mixer.parts(mixer.matrices.cpu()):
+                for rows in self._rows(base, index, part):
+                    rows.copy_(own.mT @ rows.float())
+
+
+def _steadied(gram: Tensor) -> Tensor:
+    """A head wider than its input has directions that no weight reaches."""
+    return gram + 1e-9 * gram.diagonal(dim1=1, dim2=2).mean() * torch.eye(gram.shape[-1])

@@ -1,79 +1,69 @@
-"""All that differs between model families, worked out once from a config."""
+"""All that differs between model families: first as the config says, then as a check of the model finds."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from transformers import PreTrainedConfig
 
 from longctx.errors import LongctxError
-from longctx.rope.geometry import GLOBAL, Geometry, read_geometry, rescaled_parameters
+from longctx.rope.geometry import GLOBAL, Geometry, read_geometry, rescaled_parameters, text_config
 
 _STATIC_SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")
 _RECURRENT_TYPES = {"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm", "gla", "gated_deltanet", "delta_net"}
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "recurrent"}
 _UNGATED_TYPES = {"gpt_neox", "gpt2"}
+_ALWAYS_SLIDING_TYPES = {"mistral", "phi3"}
+"""Their `sliding_window` binds every layer, whatever `layer_types` says."""
 
-
-@dataclass(frozen=True)
-class Family:
-    attention: str = "self_attn"
-    """The name of a layer's attention module."""
-    projections: tuple[str, ...] = ("q_proj", "k_proj")
-    """The linear layers in it that give queries and keys, a head's width at a time. A fused one gives values too."""
-    always_slides: bool = False
-    """Its `sliding_window` binds every layer, whatever `layer_types` says."""
-
-
-FAMILIES = {
-    "llama": Family(),
-    "mistral": Family(always_slides=True),
-    "qwen2": Family(),
-    "qwen3": Family(),
-    "phi3": Family(projections=("qkv_proj",), always_slides=True),
-    "gpt_neox": Family("attention", ("query_key_value",)),
-    "gemma3_text": Family(),
-    "qwen3_next": Family(),
-}
+Path = Literal["layers", "attention", "stock"]
+"""What longctx runs itself: each layer in turn, the attention inside the stock pass, or only the rotary embedding."""
+_LAYER_SAVERS = "chunked prefill, shared prompts, MLP tiling, offloading, document isolation and the distil recipe"
+_COSTS = {"attention": _LAYER_SAVERS, "stock": f"weighted skips, attention in linear memory, {_LAYER_SAVERS}"}
 
 
 def _refusal(config: PreTrainedConfig) -> str | None:
     parameters = rescaled_parameters(config)
-    if not parameters:
+    if getattr(config, "rotary_dim", None) and not parameters:
+        return f"{config.model_type} computes its RoPE from a fixed table, and its config has no place for factors"
+    if not parameters or getattr(config, "alibi", False):
         return f"{config.model_type} has no RoPE, so there is nothing to rescale"
-    if config.model_type not in FAMILIES:
-        return f"factors are verified for {', '.join(FAMILIES)}, and not for {config.model_type}"
+    if "rope_theta" not in parameters:
+        return f"its RoPE is set for {' and '.join(parameters)} layers, and not for layers of full attention"
     if parameters["rope_type"] not in _STATIC_SCALINGS:
         return f"its {parameters['rope_type']} RoPE scaling cannot be composed with fixed factors"
     return None
 
 
-def _layer_kinds(config: PreTrainedConfig, family: Family) -> list[str]:
-    stated = None if family.always_slides else getattr(config, "layer_types", None)
-    return stated or ["sliding_attention" if family.always_slides else GLOBAL] * getattr(config, "num_hidden_layers", 0)
+def _layer_kinds(config: PreTrainedConfig) -> list[str]:
+    stated = None if config.model_type in _ALWAYS_SLIDING_TYPES else getattr(config, "layer_types", None)
+    usual = "sliding_attention" if getattr(config, "sliding_window", None) else GLOBAL
+    return list(stated or [usual] * (getattr(config, "num_hidden_layers", 0) or 0))
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    family: Family
     refusal: str | None
     """Why factors cannot extend it, if they cannot."""
+    kinds: tuple[str, ...]
     windows: tuple[int | None, ...]
-    """Each layer's sliding window."""
+    """Each layer's sliding window or chunk."""
     recurrent: bool
     gated_mlp: bool
+    path: Path
+    reason: str = ""
+    """Why its path is not `layers`."""
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> Self:
-        family = FAMILIES.get(config.model_type, Family())
-        kinds = _layer_kinds(config, family)
+        config = text_config(config)
+        kinds, refusal = _layer_kinds(config), _refusal(config)
         # Qwen's configs name a window and switch it off; that is no window.
-        window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
-        return cls(
-            family,
-            _refusal(config),
-            tuple(window if kind == "sliding_attention" else None for kind in kinds),
-            config.model_type in _RECURRENT_TYPES or bool({"linear_attention", "mamba"} & set(kinds)),
-            config.model_type not in _UNGATED_TYPES,
-        )
+        sliding = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
+        sizes = {"sliding_attention": sliding, "chunked_attention": getattr(config, "attention_chunk_size", None)}
+        recurrent = config.model_type in _RECURRENT_TYPES or bool(_RECURRENT_LAYERS & set(kinds))
+        path: Path = "stock" if refusal else "attention" if recurrent else "layers"
+        windows = tuple(sizes.get(kind) or None for kind in kinds)
+        return cls(refusal, tuple(kinds), windows, recurrent, config.model_type not in _UNGATED_TYPES, path)
 
     @property
     def extensible(self) -> bool:
@@ -82,15 +72,23 @@ class ModelSpec:
     @property
     def layerwise(self) -> bool:
         """longctx can run its layers one at a time."""
-        return self.extensible and not self.recurrent
+        return self.path == "layers"
 
     @property
     def reach(self) -> int | None:
         """How far any layer can attend, if every one of them slides."""
         return max(window or 0 for window in self.windows) if self.windows and all(self.windows) else None
 
+    def describe(self) -> str:
+        if self.layerwise:
+            return "longctx's own pass agrees with stock transformers on this model."
+        return f"This model runs on its stock layers, since {self.reason}. That costs {_COSTS[self.path]}."
+
+    def require_extensible(self) -> None:
+        if self.refusal:
+            raise LongctxError(f"This model cannot be extended: {self.refusal}.")
+
 
 def geometry_of(config: PreTrainedConfig) -> Geometry:
-    if reason := ModelSpec.of(config).refusal:
-        raise LongctxError(f"This model cannot be extended: {reason}.")
+    ModelSpec.of(config).require_extensible()
     return read_geometry(config)

@@ -1,4 +1,4 @@
-"""Runs a known family's stock layers one at a time, doing only the work that is asked for."""
+"""Runs a model's stock layers one at a time, doing only the work that is asked for."""
 
 import functools
 from collections.abc import Callable
@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 
 from longctx.batch import Batch
 from longctx.config.sections.runtime import RuntimeSettings
+from longctx.errors import LongctxError
 from longctx.model.attention import Call, KeysStored
 from longctx.model.cache import KeyValues
 from longctx.model.spec import ModelSpec
 from longctx.rope.geometry import GLOBAL
 from longctx.rope.rotary import Rotary
+
+_FINAL_NORMS = ("norm", "final_layer_norm", "final_layernorm", "layer_norm")
 
 
 def _tiled(mlp: Callable[[Tensor], Tensor], tile: int, hidden: Tensor) -> Tensor:
@@ -27,26 +29,28 @@ def _tiled(mlp: Callable[[Tensor], Tensor], tile: int, hidden: Tensor) -> Tensor
 
 
 class Stack:
-    def __init__(self, model: PreTrainedModel, rotary: Rotary, settings: RuntimeSettings) -> None:
-        self.base: Any = model.base_model
-        self.rotary, self.settings = rotary, settings
-        self.windows = ModelSpec.of(model.config).windows
-        # Gemma 3's sliding layers have a RoPE of their own, which factors leave alone.
-        self.local = [window is not None and rotary.local_frequencies is not None for window in self.windows]
+    def __init__(self, decoder: Any, spec: ModelSpec, rotary: Rotary, settings: RuntimeSettings) -> None:
+        self.base, self.rotary, self.settings = decoder, rotary, settings
+        self.windows, self.kinds = spec.windows, spec.kinds
+        self.local = [rotary.by_layer_type and kind != GLOBAL for kind in spec.kinds]
         self.first_rescaled = self.local.index(False) if False in self.local else 0
         self.depth = len(self.windows)
         self.close_gaps = True
         """At true length a local layer never sees across a skip, so it is given positions without gaps."""
         if settings.mlp_tile:
+            if not all(hasattr(layer, "mlp") for layer in self.base.layers):
+                raise LongctxError(f"runtime.mlp_tile is not available for {decoder.config.model_type} models.")
             for layer in self.base.layers:
                 layer.mlp.forward = functools.partial(_tiled, layer.mlp.forward, settings.mlp_tile)
 
     def embed(self, ids: Tensor) -> Tensor:
         hidden = self.base.get_input_embeddings()(ids)
+        if (multiplier := getattr(self.base, "embedding_multiplier", 1)) != 1:
+            hidden = hidden * multiplier
         return self.base.emb_dropout(hidden) if hasattr(self.base, "emb_dropout") else hidden
 
     def normalize(self, hidden: Tensor) -> Tensor:
-        norm: nn.Module = self.base.norm if hasattr(self.base, "norm") else self.base.final_layer_norm
+        norm: nn.Module = next(getattr(self.base, name) for name in _FINAL_NORMS if hasattr(self.base, name))
         return norm(hidden)
 
     def run(
@@ -75,7 +79,7 @@ class Stack:
                 hidden, wanted = self._at(index, hidden, positions, own, cache, wanted), None
             elif recompute:
                 with torch.autograd.graph.save_on_cpu(True) if self.settings.offload_activations else nullcontext():
-                    hidden = checkpoint(self._layer, index, hidden, positions, own, use_reentrant=False)
+                    hidden = checkpoint(self.layer, index, hidden, positions, own, use_reentrant=False)
             else:
                 hidden = self._chunked(index, hidden, positions, replace(own, cache=cache))
             if cache and self.settings.offload_cache:
@@ -86,18 +90,14 @@ class Stack:
         positions, window = batch.positions, self.windows[index]
         if self.local[index] and self.close_gaps:
             positions = positions[:, :1] + torch.arange(batch.length, device=positions.device)
-        return positions, replace(call, window=window, crowding=None if window else call.crowding)
+        binds = window is not None and window < self.rotary.sequence_length
+        return positions, replace(call, window=window, crowding=None if binds else call.crowding)
 
-    def _keywords(self, index: int, hidden: Tensor, positions: Tensor, call: Call) -> dict[str, Any]:
-        angles = self.rotary(hidden, positions, "sliding_attention" if self.local[index] else GLOBAL)
-        return {"attention_mask": None, "position_embeddings": angles, "longctx": call}
-
-    def arguments(self, index: int, hidden: Tensor, batch: Batch, call: Call) -> dict[str, Any]:
-        """The keywords with which to call one layer's attention module on its own."""
-        return self._keywords(index, hidden, *self._as_seen_by(index, batch, call))
-
-    def _layer(self, index: int, hidden: Tensor, positions: Tensor, call: Call) -> Tensor:
-        return self.base.layers[index](hidden, **self._keywords(index, hidden, positions, call))
+    def layer(self, index: int, hidden: Tensor, positions: Tensor, call: Call, rotary: Rotary | None = None) -> Tensor:
+        angles = (rotary or self.rotary)(hidden, positions, self.kinds[index] if self.local[index] else GLOBAL)
+        named = {"attention_mask": None, "position_embeddings": angles, "position_ids": positions, "longctx": call}
+        output = self.base.layers[index](hidden, **named)
+        return output[0] if isinstance(output, tuple) else output
 
     def _chunked(self, index: int, hidden: Tensor, positions: Tensor, call: Call) -> Tensor:
         """Without gradients, a layer takes a long sequence in chunks and overwrites it in place."""
@@ -110,12 +110,12 @@ class Stack:
             or call.documents is not None
         ):
             with suppress(KeysStored):
-                return self._layer(index, hidden, positions, call)
+                return self.layer(index, hidden, positions, call)
             return hidden
         call = replace(call, cache=call.cache or KeyValues(length, call.window))
         for part, at in zip(hidden.split(size, 1), positions.split(size, 1), strict=True):
             with suppress(KeysStored):
-                part.copy_(self._layer(index, part, at, call))
+                part.copy_(self.layer(index, part, at, call))
         return hidden
 
     def _at(
@@ -126,4 +126,4 @@ class Stack:
         assert call.cache is not None
         queries = wanted + call.cache.length
         self._chunked(index, hidden, positions, replace(call, keys_only=True))
-        return self._layer(index, hidden[:, wanted], positions[:, wanted], replace(call, queries=queries))
+        return self.layer(index, hidden[:, wanted], positions[:, wanted], replace(call, queries=queries))

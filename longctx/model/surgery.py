@@ -10,14 +10,19 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from longctx.config.sections.model import ModelSettings
 from longctx.errors import LongctxError
-from longctx.model.build import new_model
+from longctx.model.build import decoder_of
 from longctx.model.spec import ModelSpec
-from longctx.rope.geometry import GLOBAL
+from longctx.rope.geometry import GLOBAL, USABLE_WINDOW, text_config, window_of
 
 
 def layer_list(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
+    inside = set(decoder_of(model).modules())
     for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
+        if (
+            module in inside
+            and isinstance(module, nn.ModuleList)
+            and len(module) == text_config(model.config).num_hidden_layers
+        ):
             return name, module
     raise LongctxError(f"Cannot find the layers of this {model.config.model_type} model.")
 
@@ -27,7 +32,8 @@ def _kept_layers(count: int, share: float) -> list[int]:
 
 
 def reshaped_config(config: PreTrainedConfig, settings: ModelSettings) -> PreTrainedConfig:
-    config = copy.deepcopy(config)
+    whole = copy.deepcopy(config)
+    config = text_config(whole)
     if settings.widen_window and (reach := ModelSpec.of(config).reach):
         # RoPE has only ever seen distances inside the old window, so that is the length to extend from.
         config.max_position_embeddings = min(config.max_position_embeddings, reach)
@@ -35,6 +41,10 @@ def reshaped_config(config: PreTrainedConfig, settings: ModelSettings) -> PreTra
             config.layer_types = [GLOBAL] * config.num_hidden_layers
         else:
             config.sliding_window = None
+    if settings.base_window:
+        if settings.base_window > (window := window_of(config) or settings.base_window):
+            raise LongctxError(f"--base-window is {settings.base_window:,}, above the model's window of {window:,}.")
+        setattr(config, USABLE_WINDOW, settings.base_window)
     if settings.drop_layers:
         kept = _kept_layers(config.num_hidden_layers, settings.drop_layers)
         if vars(config).get("layer_types"):
@@ -47,7 +57,7 @@ def reshaped_config(config: PreTrainedConfig, settings: ModelSettings) -> PreTra
         if heads % settings.kv_heads:
             raise LongctxError(f"model.kv_heads is {settings.kv_heads}, which does not divide the model's {heads}.")
         config.num_key_value_heads = settings.kv_heads
-    return config
+    return whole
 
 
 def _averaged(rows: torch.Tensor, before: int, after: int) -> torch.Tensor:
@@ -56,8 +66,10 @@ def _averaged(rows: torch.Tensor, before: int, after: int) -> torch.Tensor:
 
 def reshaped(model: PreTrainedModel, settings: ModelSettings) -> PreTrainedModel:
     """The model with fewer layers or key-value heads, or without its sliding window."""
-    old, config = model.config, reshaped_config(model.config, settings)
-    if config.to_dict() == old.to_dict():
+    old, config = text_config(model.config), reshaped_config(model.config, settings)
+    if settings.base_window:
+        setattr(old, USABLE_WINDOW, settings.base_window)
+    if config.to_dict() == model.config.to_dict():
         return model
     prefix, _ = layer_list(model)
     kept = _kept_layers(old.num_hidden_layers, settings.drop_layers)
@@ -67,15 +79,15 @@ def reshaped(model: PreTrainedModel, settings: ModelSettings) -> PreTrainedModel
             if int(match[1]) not in kept:
                 continue
             name = f"{prefix}.{kept.index(int(match[1]))}.{match[2]}"
-        if settings.kv_heads and re.search(r"\.[kv]_proj\.", name):
+        if settings.kv_heads and match and re.search(r"\.[kv]_proj\.", name):
             tensor = _averaged(tensor, old.num_key_value_heads, settings.kv_heads)
-        elif settings.kv_heads and ".qkv_proj." in name:
+        elif settings.kv_heads and match and ".qkv_proj." in name:
             head = len(tensor) // (old.num_attention_heads + 2 * old.num_key_value_heads)
             query, *rest = tensor.split([head * old.num_attention_heads, *[head * old.num_key_value_heads] * 2])
             tensor = torch.cat([query, *(_averaged(x, old.num_key_value_heads, settings.kv_heads) for x in rest)])
         weights[name] = tensor
-    smaller = new_model(config, seed=0)
-    smaller.load_state_dict(weights)
+    smaller = type(model).from_pretrained(None, config=config, state_dict=weights, dtype=model.dtype)
+    smaller.generation_config = model.generation_config
     return smaller
 
 

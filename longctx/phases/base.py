@@ -1,7 +1,8 @@
 """The model that a run starts from: known by its config and tokenizer before any weights exist."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -11,8 +12,11 @@ from longctx.config.schema import Recipe
 from longctx.data.sources import open_sources
 from longctx.data.tokenizer import train_tokenizer
 from longctx.errors import LongctxError
-from longctx.model import build, surgery
+from longctx.model import build, proof, surgery
+from longctx.model.language import LanguageModel
 from longctx.model.spec import ModelSpec, geometry_of
+from longctx.rope.geometry import window_of
+from longctx.rope.portable import portable_start
 from longctx.store.checkpoint import Checkpoint, Manifest, load_tokenizer
 
 
@@ -25,14 +29,15 @@ class Base:
     original_window: int
     """Less than `window` if the adopted model is itself a longctx extension."""
     adopted: Checkpoint | None = None
+    checked: ModelSpec | None = None
 
     @classmethod
     def new(cls, recipe: Recipe) -> Self:
         settings = recipe.model
         build.new_config(settings)  # a bad key is refused before any text is read
-        if settings.drop_layers or settings.kv_heads or settings.continue_pretraining:
+        if settings.drop_layers or settings.kv_heads or settings.continue_pretraining or settings.base_window:
             raise LongctxError(
-                "model.drop_layers, kv_heads and continue_pretraining need a model to start from: --model."
+                "model.drop_layers, kv_heads, base_window and continue_pretraining need a model to start from: --model."
             )
         if settings.tokenizer:
             tokenizer = load_tokenizer(settings.tokenizer)
@@ -42,7 +47,7 @@ class Base:
             documents = filter(None, itertools.chain.from_iterable(in_turn))
             tokenizer = train_tokenizer(documents, settings.vocab_size)
         config = surgery.reshaped_config(build.new_config(settings, tokenizer), settings)
-        window = config.max_position_embeddings
+        window = window_of(config) or settings.window
         return cls(recipe, config, tokenizer, window, window)
 
     @classmethod
@@ -50,7 +55,9 @@ class Base:
         checkpoint = Checkpoint.open(source, recipe.model.window)
         config, manifest = surgery.reshaped_config(checkpoint.config, recipe.model), checkpoint.manifest
         tokenizer = load_tokenizer(recipe.model.tokenizer or source)
-        original = getattr(config, "max_position_embeddings", None) or manifest.base_window
+        if recipe.model.base_window and manifest.factors:
+            raise LongctxError(f"{source} has searched factors already, so give --base-window with its own base.")
+        original = window_of(config) or manifest.base_window
         return cls(recipe, config, tokenizer, manifest.window if manifest.factors else original, original, checkpoint)
 
     @classmethod
@@ -67,6 +74,31 @@ class Base:
         return model
 
     @property
+    def spec(self) -> ModelSpec:
+        return self.checked or ModelSpec.of(self.config)
+
+    def load(self) -> LanguageModel:
+        """Frozen. An adopted model comes as it was, before any surgery."""
+        runtime = self.recipe.runtime
+        return self.adopted.load(runtime) if self.adopted else LanguageModel(self.weights(), runtime)
+
+    def proven(self, model: LanguageModel, targets: Mapping[int, bool]) -> Self:
+        """With what the model itself shows. `targets` says of each length whether its factors are to be portable."""
+        for target, portable in targets.items():
+            model.spec.require_extensible()
+            if portable:
+                portable_start(model.rotary.geometry, target)
+            if reason := proof.unexportable(model, target, portable):
+                other = not portable and not proof.unexportable(model, target, True)
+                raise LongctxError(
+                    f"Stock transformers would not apply {'portable' if portable else 'free'} factors to this "
+                    f"{self.config.model_type} model: {reason}." + " It does take YaRN's: add --portable." * other
+                )
+        if targets and (reason := proof.without_effect(model)):
+            raise LongctxError(f"This model cannot be extended: {reason}.")
+        return replace(self, checked=replace(self.spec, path=model.spec.path, reason=model.spec.reason))
+
+    @property
     def manifest(self) -> Manifest:
         return self.adopted.manifest if self.adopted else Manifest("pretrain", self.window, self.window)
 
@@ -79,4 +111,7 @@ def check_extension(config: PreTrainedConfig, window: int, target: int) -> None:
             "To remove that window and extend from its length, use --set model.widen_window=true."
         )
     if target <= window:
-        raise LongctxError(f"The target, {target:,}, is not above the model's window of {window:,}.")
+        raise LongctxError(
+            f"The target, {target:,}, is not above the model's window of {window:,}. If the model cannot really use "
+            "that much, say what it can with --base-window."
+        )

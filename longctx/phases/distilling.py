@@ -4,20 +4,20 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import torch
 from transformers import PreTrainedModel
 
 from longctx.config import tables
 from longctx.config.sections.train import USUAL_STEPS
+from longctx.config.stage import PRETRAIN, stages_of
 from longctx.config.suites import load_suite
 from longctx.data import builtin, prompts
 from longctx.data.drills import Drills
 from longctx.data.lessons import Lessons
 from longctx.errors import LongctxError
 from longctx.evals import reading
+from longctx.model.attention import Unsupported
 from longctx.model.language import LanguageModel
 from longctx.model.sample import continue_all
-from longctx.model.spec import ModelSpec
 from longctx.phases.base import Base
 from longctx.phases.workspace import Workspace
 from longctx.rope.factors import RopeFactors
@@ -28,6 +28,7 @@ from longctx.store.memo import Memo
 from longctx.train.distil import Distillation
 from longctx.train.loop import optimise
 
+_CANNOT = "distil cannot train this {} model, since {}. Use --recipe adopt."
 NO_SAMPLES = np.zeros((0, 1), np.int64)
 
 
@@ -40,8 +41,13 @@ def lessons_for(work: Workspace, base_window: int, window: int, samples: np.ndar
 
 def check(work: Workspace, base: Base, window: int) -> None:
     settings = work.settings.train
-    if not ModelSpec.of(base.config).layerwise:
-        raise LongctxError(f"distil cannot train the recurrent layers of {base.config.model_type}. Use --recipe adopt.")
+    if not base.spec.layerwise:
+        raise LongctxError(_CANNOT.format(base.config.model_type, base.spec.reason or "it has recurrent layers"))
+    earlier = (
+        each.settings(work.recipe) for each in stages_of(work.recipe, base.window) if PRETRAIN < each < work.stage
+    )
+    if any(each.train.objective != "distil" and getattr(each, "finetune", True) for each in earlier):
+        raise LongctxError(f"{work.stage} cannot distil after next-token training: its teacher is the same weights.")
     if devices.shards_weights() or devices.precision(work.recipe.runtime) == "fp16" or work.recipe.runtime.compile:
         raise LongctxError("distil runs on one device or under DDP, in fp32 or bf16, and without runtime.compile.")
     if settings.window == "full":
@@ -72,25 +78,33 @@ def _samples(work: Workspace, teacher: LanguageModel) -> np.ndarray:
     )
 
 
-def objective_for(work: Workspace, student: LanguageModel, teacher: LanguageModel, lessons: Lessons) -> Distillation:
+def objective_for(work: Workspace, model: LanguageModel, factors: RopeFactors, lessons: Lessons) -> Distillation:
     settings = work.settings.train
     held_out = replace(lessons, text=work.splits.validation, seed=work.recipe.seed, samples=NO_SAMPLES)
-    by_tokens = settings.tokens and math.ceil(settings.tokens / (2 * lessons.length * settings.batch_rows))
-    return Distillation(student, teacher, lessons, held_out, by_tokens or settings.steps or USUAL_STEPS)
+    by_tokens = settings.tokens and math.ceil(settings.tokens / (3 * lessons.length * settings.batch_rows))
+    try:
+        return Distillation(model, factors, lessons, held_out, by_tokens or settings.steps or USUAL_STEPS)
+    except Unsupported as error:
+        raise LongctxError(_CANNOT.format(model.config.model_type, error)) from error
 
 
 def train(work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
-    runtime = work.recipe.runtime
-    teacher, student = work.base.load(runtime), parent.load(runtime)
-    student.share_weights(teacher)
-    student.install(factors)
-    lessons = lessons_for(work, work.base.manifest.window, window, _samples(work, teacher))
-    objective = objective_for(work, student, teacher, lessons)
+    """One model is held at a time. The result keeps the base's own precision."""
+    runtime, base = work.recipe.runtime, work.base
+    model = base.load(runtime)
+    objective = objective_for(
+        work, model, factors, lessons_for(work, base.manifest.window, window, _samples(work, model))
+    )
     mixers = objective.module
+    if parent.digest != base.digest:
+        mixers.continue_from(base.weights(), parent.weights())
+        objective.fresh = False
     console.say(f"{work.stage}: distilling into the queries and keys for up to {len(objective):,} steps")
-    with mixers.attached(student.model):
-        optimise(objective, work.settings.train, runtime, work.folder / STATE, work.metrics, work.recipe.seed)
-    del objective, student, teacher
-    model = parent.weights(torch.float32)
-    mixers.merge_into(model)
-    return model
+    optimise(objective, work.settings.train, runtime, work.folder / STATE, work.metrics, work.recipe.seed)
+    for mixer in mixers.each:
+        mixer.heads = mixer.heads.without_modules()
+    del objective, model
+    devices.release_memory()
+    merged = base.weights()
+    mixers.merge_into(merged)
+    return merged

@@ -9,8 +9,7 @@ from longctx.config import tables
 from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN
 from longctx.config.suites import Suite, load_suite
-from longctx.data import builtin
-from longctx.evals import measurements, reading, retrieval
+from longctx.evals import drift, measurements, reading, retrieval
 from longctx.evals.result import Result
 from longctx.evals.retrieval import Examiner, Trial
 from longctx.evals.subject import Bench, Subject
@@ -42,7 +41,7 @@ def check(work: Workspace, base: Base, window: int) -> None:
         for length in (base.window, window):
             reading.set_paper(work.tokenizer, work.splits.test, length, work.recipe.seed, 0)
     if settings.drift.enabled:
-        for corpus in (work.splits.test, builtin.code(work.tokenizer, "test"), builtin.technical_prose(work.tokenizer)):
+        for corpus in drift.kinds(work.splits.test, work.tokenizer).values():
             corpus.require(min(settings.drift.length, base.window), "a drift window")
 
 

@@ -15,7 +15,7 @@ class Training(Protocol):
     def check(self, work: Workspace, base: Base, window: int) -> None: ...
 
     def train(self, work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
-        """The parent's weights in fp32, trained under `factors` for `window` tokens."""
+        """The parent's weights, trained under `factors` for `window` tokens."""
 
 
 _OBJECTIVES: dict[str, Training] = {"next_token": training, "distil": distilling}

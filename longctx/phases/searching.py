@@ -22,6 +22,7 @@ from longctx.rope.geometry import Geometry
 from longctx.runtime import console, processes
 from longctx.search.fitness import POSITION_BINS, Fitness, SearchWindows
 from longctx.search.ledger import Ledger
+from longctx.search.portable import PortableSpace
 from longctx.search.run import SEARCHED, Outcome, Problem, most_work, run_search, work_done
 from longctx.store.checkpoint import Manifest
 from longctx.store.folder import BEST_SO_FAR, SEARCH, read_search
@@ -59,14 +60,20 @@ def _ramp_problem(windows: SearchWindows, geometry: Geometry) -> Problem:
     if windows.settings.strategy != "memetic":
         raise LongctxError("search.space=ramp needs the memetic strategy. For genetic, set search.space=free.")
     usual = baselines.smooth_ramp(geometry, windows.span)
-    latest = baselines.smooth_ramp(geometry, windows.span, turns=6.5, headroom=1.2)
-    earliest = baselines.smooth_ramp(geometry, windows.span, turns=9, headroom=1.3)
+    latest = baselines.smooth_ramp(geometry, windows.span, turns=2.5)
+    earliest = baselines.smooth_ramp(geometry, windows.span, turns=3.6, headroom=1.05)
     problem = _problem(windows, geometry, windows.span, {"ramp": usual}, [usual, latest, earliest])
     return replace(problem, floors=latest.factors, ceilings=earliest.factors, polish_steps=0, refine_steps=0)
 
 
 def extension_problem(windows: SearchWindows, geometry: Geometry, parent: Manifest) -> Problem:
     target = windows.span
+    if windows.settings.portable:
+        if windows.settings.init_factors:
+            raise LongctxError("--portable starts from YaRN, so it takes no --init-factors.")
+        space = PortableSpace(geometry, target, windows.settings)
+        problem = _problem(windows, geometry, target, {"YaRN": space.start}, [])
+        return replace(problem, portable=space, polish_steps=0, refine_steps=0)
     if windows.settings.space == "ramp":
         return _ramp_problem(windows, geometry)
     rivals = baselines.closed_forms(geometry, target)

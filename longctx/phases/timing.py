@@ -22,8 +22,8 @@ from longctx.train import distil
 
 _LAYERS_TIMED = 2
 _TOKENS_TIMED = 4
-_STEPS_TIMED = 2
-_DRILLS_MEASURED = 40
+_STEPS_TIMED = 4
+_DRILLS_MEASURED = 21
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -48,16 +48,19 @@ class Pace:
     """One new token at the longest length."""
     sample: float
     """One new token in each of the texts that the base writes."""
-    teacher: float
-    transfer: float
-    drill: float
-    """Each for one row."""
+    record: float
+    """A row's pass through the model."""
+    practise: float
+    """One row's share of a step."""
     update: float
 
     def step(self, settings: TrainSettings) -> float:
+        return math.ceil(settings.batch_rows / processes.count()) * self.practise + self.update
+
+    def training(self, settings: TrainSettings, steps: int) -> float:
         own = settings.distil
-        row = self.teacher + (1 + own.replays) * self.transfer + bool(own.drills) * self.drill / own.drill_every
-        return math.ceil(settings.batch_rows / processes.count()) * row + self.update
+        rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills)
+        return steps * self.step(settings) + own.rounds(steps) * rows * self.record
 
     def prefill(self, length: float, after: float = 0) -> float:
         """Of the tokens from `after` on, the earlier ones being cached."""
@@ -84,30 +87,31 @@ def _layers(model: LanguageModel, length: int) -> tuple[float, float]:
     return float(seconds[0]), float(seconds[1])
 
 
-def _step_parts(work: Workspace, model: LanguageModel, base: Base, window: int) -> tuple[float, float, float, float]:
-    """One model stands for both teacher and student. What it learns here is thrown away."""
+def _step_parts(work: Workspace, model: LanguageModel, base: Base, window: int) -> tuple[float, float, float]:
+    """What it learns here is thrown away."""
     lessons = distilling.lessons_for(work, base.window, window)
-    objective = distilling.objective_for(work, model, model, lessons)
-    rows = [lessons.lesson(number) for number in range(_STEPS_TIMED)]
-    records: list[list[distil.LayerRecord]] = []
-    teacher = _seconds(lambda: records.extend(distil.record(model, row.teacher) for row in rows)) / len(rows)
-    with objective.module.attached(model.model):
-        objective.module.train_only(objective.module.part("transfer"))
-        losses = (distil.transfer_loss(model, row.student, kept, 1) for row, kept in zip(rows, records, strict=True))
-        transfer = _seconds(lambda: list(losses)) / len(rows)
-        drills = _seconds(lambda: [objective.drill(step) for step in range(_STEPS_TIMED)])
-    update = _seconds(objective.optimizer().step) / 2  # most steps keep the last one's preconditioner
-    # Drills differ in length, so the timed ones are scaled to the usual length.
-    lengths = [lessons.drill(number).length for number in range(_DRILLS_MEASURED)]
-    drill = drills / _STEPS_TIMED * float(np.mean(lengths) / np.mean(lengths[:_STEPS_TIMED]))
-    own_rows = len(range(processes.state().process_index, work.settings.train.batch_rows, processes.count()))
-    return teacher, transfer, drill / own_rows, update
+    objective = distilling.objective_for(work, model, model.rotary.factors, lessons)
+    pools: list[distil.Pool] = []
+    # Drills differ in length, so one of the usual length is timed.
+    usual = int(
+        np.argsort([lessons.drill_row(number, True)[0].length for number in range(_DRILLS_MEASURED)])[
+            _DRILLS_MEASURED // 2
+        ]
+    )
+    record = _seconds(lambda: pools.append(objective.recorded(lessons, range(1), range(usual, usual + 1), True)))
+    optimizer, times = objective.optimizer(), []
+    for number in range(_STEPS_TIMED + 1):
+        times.append(
+            [_seconds(functools.partial(objective.practise, pools[0], lessons, number, 1)), _seconds(optimizer.step)]
+        )
+    practise, update = np.mean(times[1:], 0).tolist()
+    # The first steps all make a new preconditioner, which is most of their cost. Later ones seldom do.
+    return record / (1 + len(pools[0].drills)), practise, update / 2
 
 
 def measure_pace(work: Workspace, base: Base, window: int) -> Pace:
     started = perf_counter()
-    assert base.adopted is not None
-    model = base.adopted.load(work.recipe.runtime)
+    model = base.load()
     load = perf_counter() - started
     short = min(base.window, window // 2)
     _layers(model, short)  # the first pass is slowed by reading the weights

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 from accelerate.utils import broadcast
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from longctx.batch import Batch
 from longctx.config.sections.gate import GateSettings
@@ -16,7 +16,6 @@ from longctx.errors import LongctxError
 from longctx.evals import intervals
 from longctx.model import build
 from longctx.model.language import LanguageModel, Scores
-from longctx.model.spec import ModelSpec
 from longctx.phases.base import Base
 from longctx.phases.workspace import Workspace
 from longctx.rope.factors import RopeFactors
@@ -39,10 +38,10 @@ def mixture_for(
     return Mixture(work.splits.train, work.prompter(gate), settings, work.seed, base_window, target)
 
 
-def check_training(work: Workspace, mixture: Mixture, config: PreTrainedConfig) -> None:
+def check_training(work: Workspace, mixture: Mixture, base: Base) -> None:
     """Refuse now what would otherwise fail, or be quietly ignored, once training has begun."""
     settings = mixture.settings
-    spec = ModelSpec.of(config)
+    spec, config = base.spec, base.config
     if settings.lora_rank:
         require_peft()
     if settings.carry_windows > 1 and not spec.recurrent:
@@ -55,7 +54,9 @@ def check_training(work: Workspace, mixture: Mixture, config: PreTrainedConfig) 
         needs_mask = {
             "weighted skips": mixture.window_kind == "weighted",
             "isolate_documents": settings.isolate_documents,
-            "sliding-window layers": any(spec.windows),
+            "sliding-window layers": any(
+                window and window < (mixture.target or base.window) for window in spec.windows
+            ),
             f"{config.model_type} models": not spec.layerwise,
         }
         for name in filter(needs_mask.__getitem__, needs_mask):
@@ -119,7 +120,7 @@ def fit(
 
 def check(work: Workspace, base: Base, window: int) -> None:
     mixture = mixture_for(work, work.settings.train, work.settings.gate, base.original_window, window)
-    check_training(work, mixture, base.config)
+    check_training(work, mixture, base)
 
 
 def train(work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:

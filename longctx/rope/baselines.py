@@ -6,6 +6,7 @@ import numpy as np
 
 from longctx.rope.factors import RopeFactors
 from longctx.rope.geometry import Geometry
+from longctx.rope.portable import yarn_ramp, yarn_scale
 
 
 def usual_scale(geometry: Geometry, target: int) -> float:
@@ -13,22 +14,15 @@ def usual_scale(geometry: Geometry, target: int) -> float:
     return math.sqrt(1 + math.log(target / geometry.window) / math.log(geometry.window))
 
 
-def _pair_that_turns(geometry: Geometry, turns: float) -> float:
-    """The fractional index of the pair that makes this many turns in the base's window."""
-    return geometry.pairs * math.log(geometry.window / (2 * math.pi * turns)) / math.log(geometry.theta)
-
-
 def covering_floors(geometry: Geometry, length: int) -> tuple[float, ...]:
     """The least factors under which no distance within `length` shows a pair an angle that the base never saw."""
-    slow = np.arange(geometry.pairs) > _pair_that_turns(geometry, 1)
+    slow = np.arange(geometry.pairs) > geometry.pair_that_turns(1)
     return tuple(np.where(slow, max(length / geometry.window, 1), 1).tolist())
 
 
 def _yarn(geometry: Geometry, ratio: float) -> RopeFactors:
-    low = max(math.floor(_pair_that_turns(geometry, 32)), 0)
-    high = min(math.ceil(_pair_that_turns(geometry, 1)), 2 * geometry.pairs - 1)
-    ramp = np.clip((np.arange(geometry.pairs) - low) / max(high - low, 0.001), 0, 1)
-    return RopeFactors(tuple(np.maximum(1, 1 / (1 - ramp * (1 - 1 / ratio)))), 1 + 0.1 * math.log(ratio))
+    ramp = yarn_ramp(geometry.pair_that_turns(32), geometry.pair_that_turns(1), geometry.pairs, ratio)
+    return RopeFactors(tuple(ramp), yarn_scale(ratio))
 
 
 def closed_forms(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
@@ -46,7 +40,7 @@ def critical_family(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
     """LongRoPE2's shapes: s or 2s from a critical pair on, and a geometric rise up to it."""
     ratio, family = target / geometry.window, {}
     for turns in (1, 3, 10):
-        critical = min(max(math.ceil(_pair_that_turns(geometry, turns)), 1), max(geometry.pairs - 1, 1))
+        critical = min(max(math.ceil(geometry.pair_that_turns(turns)), 1), max(geometry.pairs - 1, 1))
         rise = np.minimum(np.arange(geometry.pairs) / critical, 1)
         for multiple in (1, 2):
             factors = RopeFactors.nearest(rise * math.log(multiple * ratio), usual_scale(geometry, target))
@@ -74,16 +68,16 @@ def eased(long: RopeFactors) -> dict[str, RopeFactors]:
 def abrupt_family(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
     """1 below a pair and s from it on. Gradient steps seldom cross the ridge between a ramp and such a shape."""
     pairs, ratio = np.arange(geometry.pairs), target / geometry.window
-    cuts = sorted({max(round(_pair_that_turns(geometry, turns)), 1) for turns in (1, 2, 4, 8)})
+    cuts = sorted({max(round(geometry.pair_that_turns(turns)), 1) for turns in (1, 2, 4, 8)})
     return {f"abrupt at {cut}": RopeFactors(tuple(np.where(pairs < cut, 1, ratio)), 1.05) for cut in cuts}
 
 
-def smooth_ramp(geometry: Geometry, target: int, turns: float = 7.7, headroom: float = 1.25) -> RopeFactors:
+def smooth_ramp(geometry: Geometry, target: int, turns: float = 3.0, headroom: float = 1.0) -> RopeFactors:
     """1 for pairs that make `turns` or more in the base's window, rising to the full ratio for those that make one.
 
-    A later, steeper rise drifts less on short inputs, but recall then hardly trains. The headroom keeps the target
-    clear of the very end of the base's window, where a model has had little practice.
+    An earlier rise, or `headroom` above the ratio, leaves the mixers more to undo. A rise that ends later shows slow
+    pairs angles that the base never saw.
     """
-    low, high = _pair_that_turns(geometry, turns), _pair_that_turns(geometry, 1)
+    low, high = geometry.pair_that_turns(turns), geometry.pair_that_turns(1)
     rise = np.clip((np.arange(geometry.pairs) - low) / (high - low), 0, 1)
     return RopeFactors.nearest(rise * math.log(headroom * target / geometry.window), 1.0)

@@ -20,6 +20,8 @@ class RopeFactors:
     attention_scale: float = 1.0
     start_tokens: int = 0
     """Positions below this keep the base's frequencies."""
+    portable: tuple[float, int] | None = None
+    """The `factor` and `original_max_position_embeddings` of the stock config that gives them, if one was asked for."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "factors", tuple(map(float, self.factors)))
@@ -47,10 +49,12 @@ class RopeFactors:
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
-        return cls(tuple(record["factors"]), record["attention_scale"], record["start_tokens"])
+        portable = tuple(record["portable"]) if record.get("portable") else None
+        return cls(tuple(record["factors"]), record["attention_scale"], record["start_tokens"], portable)
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "factors": list(self.factors)}
+        record = {"factors": list(self.factors), "attention_scale": self.attention_scale}
+        return record | {"start_tokens": self.start_tokens} | ({"portable": [*self.portable]} if self.portable else {})
 
     @property
     def is_identity(self) -> bool:

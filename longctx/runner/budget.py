@@ -3,6 +3,8 @@
 The plan is made of counts, not of deadlines, so a run that is stopped and resumed ends with the same weights.
 """
 
+import bisect
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -23,9 +25,9 @@ _SEARCH_SHARE = 0.02
 _LAST_GATE_SHARE = 0.15
 """The last stage's suite has its full trials if they fit in this share of the budget, and otherwise half of them."""
 _EARLIER_GATE_SHARE = 0.02
-_RECOVERY_SHARE = 0.3
+_RECOVERY_SHARE = 0.45
 """Of the training time."""
-_FEWEST_STEPS = 3
+_FEWEST_STEPS, _MOST_STEPS = 3, 10**8
 
 
 def _trains(work: Workspace) -> bool:
@@ -89,11 +91,11 @@ class _Schedule:
         for work in trained:
             train = work.settings.train
             if train.steps and self.is_fixed(work, "train.steps"):
-                self.lines.append((f"{work.stage}: {train.steps} steps, as set", train.steps * pace.step(train)))
+                self.lines.append((f"{work.stage}: {train.steps} steps, as set", pace.training(train, train.steps)))
             else:
                 free.append(work)
         left = self.seconds - sum(seconds for _, seconds in self.lines)
-        if (short := _FEWEST_STEPS * sum(pace.step(work.settings.train) for work in free) - left) > 0:
+        if (short := sum(pace.training(work.settings.train, _FEWEST_STEPS) for work in free) - left) > 0:
             raise LongctxError(
                 f"{self.seconds / 60:g} minutes cannot cover this run here: its gates alone take about "
                 f"{self.gate_seconds / 60:.1f}, and all of it at least {(self.seconds + short) / 60:.1f}. "
@@ -101,11 +103,11 @@ class _Schedule:
             )
         shares = [_RECOVERY_SHARE if work.stage.follows else 1 - _RECOVERY_SHARE for work in free]
         for work, share in zip(free, shares, strict=True):
-            step = pace.step(work.settings.train)
-            count = max(1, round(left * share / sum(shares) / step))
+            seconds = functools.partial(pace.training, work.settings.train)
+            count = bisect.bisect_right(range(2, _MOST_STEPS), left * share / sum(shares), key=seconds) + 1
             for key, value in (("steps", count), ("validate_every", count), ("patience", None)):
                 self.choose(work, f"train.{key}", value)
-            self.lines.append((f"{work.stage}: {count} steps", count * step))
+            self.lines.append((f"{work.stage}: {count} steps", seconds(count)))
 
     def fill(self, spent: float) -> tuple[dict[str, Any], list[tuple[str, float]]]:
         self.lines.append(("Preparing and timing", spent))

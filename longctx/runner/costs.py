@@ -6,7 +6,7 @@ import numpy as np
 
 from longctx.config.suites import load_suite
 from longctx.data import prompts
-from longctx.evals import drift, reading
+from longctx.evals import drift, reading, retrieval
 from longctx.model.spec import geometry_of
 from longctx.phases import searching
 from longctx.phases.base import Base
@@ -26,7 +26,9 @@ def suite(work: Workspace, pace: Pace, window: int, trials: int) -> float:
     shared = np.append(0, np.linspace(0, 1, trials)[:-1]) * (gate.haystack == "filler")
     lengths = [window, *(length for length in gate.lengths if length < window)]
     rounds = [pace.prefill(n, n * at) + _ANSWER_TOKENS * pace.decode for n in lengths for at in shared]
-    control = load_suite(gate.suite).control_trials * (pace.prefill(min(window, 512)) + _ANSWER_TOKENS * pace.decode)
+    control = load_suite(gate.suite).control_trials * (
+        pace.prefill(min(window, retrieval.CONTROL_LENGTH)) + _ANSWER_TOKENS * pace.decode
+    )
     return max(max(rounds), (sum(rounds) + control) / processes.count())
 
 
@@ -34,7 +36,7 @@ def measurements(work: Workspace, pace: Pace, base: Base, window: int) -> float:
     gate, seconds = work.settings.gate, 0.0
     texts = max(gate.recall.texts * gate.recall.enabled, gate.far_loss.texts * gate.far_loss.enabled)
     questions = reading.FACTS * (_ANSWER_TOKENS * pace.decode + pace.prefill(window, window - 30))
-    near = pace.prefill(base.window) + 512 * pace.head
+    near = pace.prefill(base.window) + reading.MOST_TAIL * pace.head
     seconds += math.ceil(texts / processes.count()) * (pace.prefill(window) + 2 * near + 1.5 * questions)
     if gate.drift.enabled:
         length = min(gate.drift.length, base.window)
@@ -54,6 +56,5 @@ def search(work: Workspace, pace: Pace, base: Base, generations: int) -> float:
 
 
 def around_training(work: Workspace, pace: Pace) -> float:
-    """Loading and saving, calibrating the mixers, and one validation."""
-    validating = pace.teacher + (pace.transfer + pace.drill) / 2
-    return float(_LOADS_A_STAGE * pace.load + 2 * pace.teacher + work.settings.train.validation_rows * validating)
+    """Loading and saving, and one validation."""
+    return _LOADS_A_STAGE * pace.load + work.settings.train.validation_rows * (2 * pace.record + pace.practise / 2)

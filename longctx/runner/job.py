@@ -14,7 +14,7 @@ from longctx.data.splits import Splits
 from longctx.errors import GateFailed, LongctxError
 from longctx.phases.base import Base, check_extension
 from longctx.phases.workspace import Workspace
-from longctx.runner import budget, changes, planning, session
+from longctx.runner import budget, changes, planning, proving, session
 from longctx.runner.request import Request
 from longctx.runtime import console, devices, processes
 from longctx.store.checkpoint import Checkpoint
@@ -135,6 +135,7 @@ class Job:
             raise LongctxError("There is nothing to recover yet. Extend first: longctx run-stage extend --target N")
         self.plan = planning.estimate(self.request.recipe, self.base.config, pending, window)
         planning.refuse_hopeless(self.plan)
+        self.base, self.request = proving.prove(self.base, self.request, pending)
         for stage in pending:
             stages.code_of(stage).check(self._workspace(stage), self.base, stage.target or window)
         self._describe_text(pending)

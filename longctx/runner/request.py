@@ -86,6 +86,14 @@ class Request:
         former = {key: value for each in stored for key, value in former_settings(each).items() if key not in asked}
         return self.with_override(former) if former else self
 
+    def without_weighted_skips(self, why: str) -> Self:
+        """For a model on the stock path. A recipe's weighted skips become plain ones, and typed ones are refused."""
+        weighted = [k for k, v in tables.flatten(self.recipe.model_dump()).items() if v == "weighted"]
+        keys = [key for key in weighted if key.endswith(".window")]
+        if typed := [key for key in keys if key in tables.flatten(self.overrides)]:
+            raise LongctxError(f"{typed[0]}=weighted cannot apply, since {why}. Set it to plain or full.")
+        return self.with_override(dict.fromkeys(keys, "plain"))
+
     def to_record(self) -> dict[str, Any]:
         return {"recipe": self.name, "table": self.table, "planned": self.planned, "overrides": self.overrides}
 

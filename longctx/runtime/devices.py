@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import platform
 import resource
@@ -152,6 +153,15 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_TRIM_THRESHOLD, GIB)
         mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it accepts
+
+
+def release_memory() -> None:
+    """After a model is dropped. Its patched modules refer to themselves, so only a collection frees it."""
+    gc.collect()
+    if on_gpu():
+        torch.cuda.empty_cache()
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _settle_math_kernels() -> None:

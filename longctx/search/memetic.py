@@ -35,7 +35,7 @@ class Bounds:
     ceilings: Sequence[float] = (math.inf,)
 
     def held(self, factors: RopeFactors) -> RopeFactors:
-        return replace(factors, factors=tuple(np.clip(factors.factors, self.floors, self.ceilings)))
+        return replace(factors, factors=tuple(np.clip(factors.factors, self.floors, self.ceilings)), portable=None)
 
 
 class _Memetic:

@@ -14,8 +14,11 @@ from longctx.search.genetic import genetic
 from longctx.search.ledger import Job, Ledger, OutOfTime
 from longctx.search.memetic import Bounds, descended, memetic
 from longctx.search.population import Generation
+from longctx.search.portable import PortableSpace, portable
 
 SEARCHED = "searched"
+FREE = "free factors"
+_MOST_FOR_FREEING = 0.1
 _FINALISTS = 2
 _MOST_FOR_COMPARING = 0.5
 _EVOLVING_BEFORE_POLISH = 0.25
@@ -42,6 +45,7 @@ class Problem:
     wrongly, and so lead evolution astray, while their gradient stays sound."""
     floors: Sequence[float] = (1,)
     ceilings: Sequence[float] = (math.inf,)
+    portable: PortableSpace | None = None
 
     @property
     def bounds(self) -> Bounds:
@@ -108,10 +112,19 @@ def work_done(ledger: Ledger, final_cost: float) -> float:
     )
 
 
+def _steps_to_free(settings: SearchSettings) -> int:
+    return max(2 * settings.gradient_steps, 1)
+
+
 def most_work(problem: Problem, settings: SearchSettings, final_cost: float) -> float:
     """About what `work_done` comes to if the search does not stop early."""
     _, mutations, crossovers = settings.brood
     comparing = _comparing(problem) * final_cost
+    if problem.portable:
+        freeing = _GRADIENT_COST * _steps_to_free(settings) + final_cost * (
+            problem.select_windows + problem.report_windows
+        )
+        return comparing + freeing + settings.windows * (2 + 6 * settings.generations)
     if settings.strategy == "genetic":
         return comparing + settings.windows * (settings.population + settings.generations * (mutations + crossovers))
     steps = problem.polish_steps * final_cost or problem.refine_steps
@@ -122,7 +135,9 @@ def most_work(problem: Problem, settings: SearchSettings, final_cost: float) -> 
 
 def evolve(ledger: Ledger, problem: Problem, settings: SearchSettings) -> Iterator[Generation]:
     with suppress(OutOfTime):
-        if settings.strategy == "genetic":
+        if problem.portable:
+            yield from portable(ledger, problem.portable)
+        elif settings.strategy == "genetic":
             scale = settings.attention_scale or problem.usual_scale
             yield from genetic(ledger, problem.seeds, settings, problem.ratio, scale, problem.seed)
         else:
@@ -142,6 +157,15 @@ def _selection(ledger: Ledger, entrants: Mapping[str, RopeFactors], windows: int
 
 def _leader(selection: Mapping[str, float]) -> str:
     return min(selection, key=selection.__getitem__)
+
+
+def _cost_of_portability(costs: Sequence[float]) -> str:
+    if not costs or not math.isfinite(costs[0]):
+        return "No gradient step fitted in the memory and time, so the cost of --portable is not measured."
+    return (
+        f"What --portable costs: perplexity on held-out windows is {math.expm1(costs[0]):+.1%} against free factors "
+        "found by gradient steps from these, before any training."
+    )
 
 
 def run_search(
@@ -200,6 +224,12 @@ def run_search(
     if not math.isfinite(selection[name]):
         raise LongctxError("No factors gave a finite loss. Try --set runtime.precision=fp32.")
     methods = {**problem.baselines, SEARCHED: entrants[name]}
+    if problem.portable:
+        with ledger.allowing(max(spare, 0) + (60 * (settings.minutes or 0)) * _MOST_FOR_FREEING):
+            freed = descended(ledger, entrants[name], settings, problem.bounds, "fit", _steps_to_free(settings), 1)
+        methods |= dict(zip([FREE], freed, strict=False))
+        costs = [selection[name] - loss for loss in ledger.losses(freed, "select", select)]
+        note(_cost_of_portability(costs))
     results = ledger.run([Job(factors, "report", window) for factors in methods.values() for window in range(report)])
     table = {method: results[at * report : (at + 1) * report] for at, method in enumerate(methods)} if report else {}
     return Outcome(entrants[name], name if name in problem.baselines else SEARCHED, history, selection, table, notes)

@@ -7,6 +7,7 @@ from longctx.phases.base import Base, check_extension
 from longctx.phases.workspace import Workspace
 from longctx.rope import baselines
 from longctx.rope.factors import RopeFactors
+from longctx.rope.portable import portable_start
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.verdict import Verdict
 
@@ -33,7 +34,9 @@ def check(work: Workspace, base: Base, window: int) -> None:
 
 def find_factors(work: Workspace, parent: Checkpoint) -> RopeFactors:
     if work.settings.search.space == "YaRN":
-        return baselines.closed_forms(geometry_of(parent.config), work.stage.target)["YaRN"]
+        geometry, target = geometry_of(parent.config), work.stage.target
+        portable = work.settings.search.portable
+        return portable_start(geometry, target) if portable else baselines.closed_forms(geometry, target)["YaRN"]
     windows = searching.search_windows(work, work.settings.search, work.settings.gate, work.stage.target)
     problem = searching.extension_problem(windows, geometry_of(parent.config), parent.manifest)
     return searching.search(work, lambda: parent.load(work.recipe.runtime), windows, problem)

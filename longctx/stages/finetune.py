@@ -58,7 +58,7 @@ def _mixture(work: Workspace, base_window: int, window: int) -> tuple[Mixture, C
 def check(work: Workspace, base: Base, window: int) -> None:
     work = _with_template(work)
     mixture, _ = _mixture(work, base.original_window, window)
-    training.check_training(work, mixture, base.config)
+    training.check_training(work, mixture, base)
     console.say("\n".join(survey.lines(survey.listing(conversations(work)))))
     if mixture.whole:
         console.say(mixture.whole.describe())

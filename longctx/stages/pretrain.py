@@ -28,7 +28,7 @@ def check(work: Workspace, base: Base, window: int) -> None:
     if max(settings.train.lengths, default=0) > base.window:
         raise LongctxError(f"pretrain.train.lengths goes beyond the model's window of {base.window:,}.")
     if mixture := _mixture(work, base):
-        training.check_training(work, mixture, base.config)
+        training.check_training(work, mixture, base)
     gating.check(work, base, base.window)
 
 

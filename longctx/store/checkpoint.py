@@ -17,13 +17,13 @@ from longctx.config.recipes import apply_overrides
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.data.tokenizer import turn_enders
 from longctx.errors import LongctxError
-from longctx.model import build
+from longctx.model import build, frozen
 from longctx.model.language import LanguageModel
 from longctx.rope import geometry as rope
 from longctx.rope.factors import RopeFactors
-from longctx.runtime import devices
 from longctx.store.folder import MANIFEST
 from longctx.store.lineage import former_settings
+from longctx.store.side_files import copy_side_files
 from longctx.store.verdict import Verdict
 
 
@@ -76,7 +76,7 @@ def _verify(folder: Path, manifest: Manifest) -> None:
 
 def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
     with build.explained(f"load the tokenizer of {source}"):
-        tokenizer = AutoTokenizer.from_pretrained(source)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if not tokenizer.encode("text", add_special_tokens=False):  # with no files, some classes build an empty one
         raise LongctxError(f"{source} has no tokenizer files.")
     return tokenizer
@@ -114,7 +114,7 @@ class Checkpoint:
                 manifest,
             )
         config = load_config(str(source))
-        window = getattr(config, "max_position_embeddings", None) or usual_window
+        window = rope.window_of(config) or usual_window
         return cls(str(source), config, Manifest("base", window, window))
 
     @functools.cached_property
@@ -138,17 +138,12 @@ class Checkpoint:
     def load(self, settings: RuntimeSettings | None = None, two_sets: bool = False) -> LanguageModel:
         """For scoring and decoding: frozen, on this process's device, under the long factors as it would be served."""
         settings = settings or RuntimeSettings()
-        if len(self.tokenizer) > (rows := getattr(self.config, "vocab_size", math.inf)):
+        if len(self.tokenizer) > (rows := getattr(rope.text_config(self.config), "vocab_size", math.inf)):
             raise LongctxError(
                 f"The tokenizer of {self.source} has {len(self.tokenizer):,} tokens, and the model has embeddings for "
                 f"{rows:,}. A run's first stage adds the missing ones."
             )
-        dtype = devices.DTYPES[devices.precision(settings)] if devices.on_gpu() else torch.float32
-        model = LanguageModel(self.weights(dtype), settings).requires_grad_(False).to(devices.device())
-        if devices.precision(settings) == "bf16":  # on a CPU, autocast would convert each frozen matrix on every call
-            for module in model.model.base_model.modules():
-                if isinstance(module, torch.nn.Linear):
-                    module.to(torch.bfloat16)
+        model = frozen.load(self.source, self.config, settings)
         if two_sets and self.manifest.short_factors is None:
             raise LongctxError(f"{self.source} has no short factor set. The recover stage makes one.")
         if self.manifest.factors:
@@ -158,7 +153,8 @@ class Checkpoint:
 
 def fit_generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, manifest: Manifest) -> None:
     """Change the model's generation settings to stop at the end of a turn, and not at the old window."""
-    settings = model.generation_config
+    if (settings := getattr(model, "generation_config", None)) is None:
+        return
     stated = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
     if missing := sorted(turn_enders(tokenizer) - set(stated)):
         settings.eos_token_id = [token for token in (*stated, *missing) if token is not None]
@@ -180,6 +176,7 @@ def save_checkpoint(
         model.save_pretrained(partial)
         tokenizer.model_max_length = manifest.window
         tokenizer.save_pretrained(partial)
+        copy_side_files(tokenizer.name_or_path, manifest.parent, partial)
         if manifest.factors:
             rope.scaled_config(model.config, manifest.window, manifest.factors).save_pretrained(partial)
         record = asdict(manifest) | {

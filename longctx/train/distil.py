@@ -1,96 +1,78 @@
-"""The `distil` objective: attention transfer from the base model, and recall drills.
+"""The `distil` objective: attention transfer from the base model, and recall drills, on recorded rows.
 
-Transfer matches each layer's attention output to the teacher's, given the teacher's input to that layer. That needs
-no backward pass through the stack, and gives a whole vector of signal for each token and layer.
+Transfer matches each layer's attention output to the base's, on the same input. That needs no backward pass through
+the stack, and gives a whole vector of signal for each query and layer. A drill runs only its answers' tokens through
+the upper layers, against the recorded keys and values of all the others.
 """
 
+import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
 from longctx.batch import Batch
-from longctx.data.lessons import Lesson, Lessons
+from longctx.data.lessons import KINDS, Exercise, Lessons
+from longctx.data.stretch import Placing
+from longctx.model.attention import Seen
+from longctx.model.hooks import hooked
 from longctx.model.language import LanguageModel
-from longctx.model.mixers import Mixers, attention_modules, hooked
+from longctx.model.loss import Smoothing, Targets
+from longctx.model.mixers import Mixer, Mixers
+from longctx.rope.factors import RopeFactors
 from longctx.runtime import processes
-from longctx.train.preconditioned import Preconditioned
+from longctx.train.preconditioned import Preconditioned, input_whitening
+from longctx.train.recording import Recorded, Recording, View, find_heads, record
 
-_CALIBRATION_LESSONS = (0, 3)
-_QUERY_BLOCK = 256
-REPLAY_LAG = 4
-"""Steps between two uses of a row. It is not a multiple of three, so a step's rows are of unlike kinds."""
+_SINK_SHARE = 0.3
+"""The first key's weight in the keys' moments. Heads park much of their attention on it."""
 
 
 @dataclass(frozen=True)
-class LayerRecord:
-    """What the teacher's attention was given and what it gave."""
-
-    given: Tensor
-    output: Tensor
-    stream: Tensor
-    """The mean square of the residual stream, against which an error is large or small."""
+class Pool:
+    texts: list[Recording]
+    drills: list[Recording]
 
 
-@torch.no_grad()
-def record(teacher: LanguageModel, batch: Batch) -> list[LayerRecord]:
-    records: list[LayerRecord] = []
-    streams: list[Tensor] = []
-
-    def keep(_module: Any, arguments: tuple[Tensor, ...], named: dict[str, Tensor], result: tuple[Tensor, ...]) -> None:
-        given = arguments[0] if arguments else named["hidden_states"]
-        records.append(LayerRecord(given, result[0], streams.pop()))
-
-    def measure(_layer: Any, arguments: tuple[Tensor, ...]) -> None:
-        streams.append(arguments[0].float().square().mean(-1))
-
-    handles = [layer.register_forward_pre_hook(measure) for layer in teacher.model.base_model.layers]
-    handles += [each.register_forward_hook(keep, with_kwargs=True) for each in attention_modules(teacher.model)]
-    with hooked(handles), torch.enable_grad():  # nothing in it trains, but a pass without gradients runs in chunks
-        teacher.hidden_states(batch)
-    return records
-
-
-def transfer_loss(student: LanguageModel, batch: Batch, records: Sequence[LayerRecord], weight: float = 0) -> float:
-    """The summed relative error of the layers. With a `weight`, its gradient is added a layer at a time."""
-    assert student.stack is not None
-    batch, total = batch.to(student.device), torch.zeros((), device=student.device)
-    call = student.call_for(batch)
-    for index, (attention, kept) in enumerate(zip(attention_modules(student.model), records, strict=True)):
-        with student.running(int(batch.positions.max()) + 1), torch.set_grad_enabled(bool(weight)):
-            output = attention(kept.given, **student.stack.arguments(index, kept.given, batch, call))[0]
-            scale = kept.stream + kept.output.float().square().mean(-1)
-            loss = ((output.float() - kept.output).square().mean(-1) / scale).mean()
-        if weight:
-            (loss * weight).backward()
-        total += loss.detach()
-    return float(total)
+def _attended(mixer: Mixer, kept: Recorded, view: View, layer: int, mixed: bool) -> Tensor:
+    heads, (_, (cos, sin), bias) = mixer.heads, view.at(layer)
+    queries, keys = kept.queries[:, view.queries].float(), kept.keys[:, : view.length].float()
+    if mixed:
+        with torch.autocast(keys.device.type, enabled=False):
+            queries, keys = (
+                x @ own for x, own in zip((queries, keys), mixer.matrices.split(heads.counts), strict=True)
+            )
+    queries = heads.ready(heads.queries, queries, (cos[view.queries], sin[view.queries]))
+    return heads.attend(queries, heads.ready(heads.keys, keys, (cos, sin)), kept.values[:, : view.length].float(), bias)
 
 
 class Distillation:
-    """Use it inside `mixers.attached(student.model)`."""
+    """The teacher is `model` as it is. The student is the same weights under `factors` and the mixers."""
 
     def __init__(
-        self, student: LanguageModel, teacher: LanguageModel, lessons: Lessons, held_out: Lessons, steps: int
+        self, model: LanguageModel, factors: RopeFactors, lessons: Lessons, held_out: Lessons, steps: int
     ) -> None:
-        self.student, self.teacher = student, teacher
-        self.lessons, self.held_out = lessons, held_out
-        self.steps = steps
-        if student.device.type == "cpu":  # its masked kernel skips nothing, so smaller blocks waste less on the future
-            student.query_block = teacher.query_block = _QUERY_BLOCK
+        assert model.stack is not None
+        self.model, self.lessons, self.held_out, self.steps = model, lessons, held_out, steps
         self.settings = lessons.settings
-        self.module = Mixers(student.model).to(student.device)
-        with self.module.calibrating(teacher.model), torch.no_grad():
-            for number in _CALIBRATION_LESSONS:
-                teacher.hidden_states(lessons.lesson(number).teacher)
-        self._transferred = self.module.part("transfer")
-        self._drilled = self.module.part("drill", int(self.settings.distil.drill_from * self.module.depth))
+        self.rotaries = {False: copy.copy(model.rotary), True: copy.copy(model.rotary)}
+        """The teacher's and the student's."""
+        self.rotaries[True].install(factors)
+        self.rotaries[False].sequence_length = lessons.base_window
+        self.rotaries[True].sequence_length = lessons.target
+        with model.running(lessons.base_window):
+            self.module = Mixers(find_heads(self._whole(*lessons.probe(), False))).to(model.device)
+        self.rescaled = [index for index, local in enumerate(model.stack.local) if not local]
+        self.first_drilled = int(self.settings.distil.drill_from * model.stack.depth)
+        self.fresh = True
+        """The mixers start untrained. Until they have had a round, the teacher's passes are the better guide."""
         self._own_rows = range(processes.state().process_index, self.settings.batch_rows, processes.count())
-        self.kept: dict[int, list[LayerRecord]] = {}
+        self._pools: dict[int, Pool] = {}
 
     def __len__(self) -> int:
         return self.steps
@@ -99,77 +81,152 @@ class Distillation:
         return step
 
     def optimizer(self) -> torch.optim.Optimizer:
-        drills = {"params": self._drilled, "focused": True, "rate": self.settings.distil.drill_rate}
-        return Preconditioned([{"params": self._transferred}, drills], self.settings.lr)
+        return Preconditioned(self.module.each, self.settings.lr)
 
-    def _weight(self, lesson: Lesson) -> float:
-        return self.settings.distil.long_weight if lesson.long else 1.0
+    def _whole(self, row: Batch, placing: Placing, student: bool) -> View:
+        return View(self.model, self.rotaries[student], row, placing, torch.arange(row.length))
 
-    def _transfer(self, step: int) -> tuple[float, int]:
-        """On the step's own rows, and again on some earlier ones. After a resume their records are made again."""
-        rows, oldest = self.settings.batch_rows, step - REPLAY_LAG * self.settings.distil.replays
-        self.kept = {number: kept for number, kept in self.kept.items() if number >= oldest * rows}
-        self.module.train_only(self._transferred)
-        losses, tokens = [], 0
-        for earlier in range(step, max(oldest, 0) - 1, -REPLAY_LAG):
-            for number in (earlier * rows + row for row in self._own_rows):
-                lesson = self.lessons.lesson(number)
-                if number not in self.kept:
-                    self.kept[number] = record(self.teacher, lesson.teacher)
-                weight = self._weight(lesson)
-                losses.append(weight * transfer_loss(self.student, lesson.student, self.kept[number], weight / rows))
-                tokens += lesson.student.ids.numel()
-        return sum(losses[: len(self._own_rows)]), tokens
+    def recorded(self, lessons: Lessons, texts: range, drills: range, student: bool) -> Pool:
+        def each(rows: Sequence[tuple[Batch, Placing]]) -> list[Recording]:
+            with self.model.running(lessons.target):
+                return [
+                    record(self._whole(*row, student), self.module.each, student, self.first_drilled) for row in rows
+                ]
 
-    def drill(self, step: int) -> tuple[float, float, int]:
-        self.module.train_only(self._drilled)
-        loss, right, tokens = 0.0, 0.0, 0
-        for row in self._own_rows:
-            batch = self.lessons.drill(step * self.settings.batch_rows + row)
-            scores = self.student(batch)
-            (scores.loss / self.settings.batch_rows).backward()
-            loss += scores.loss.item()
-            right += _share_right(batch, scores.correct)
-            tokens += batch.length
-        return loss, right, tokens
+        drills = drills if self.settings.distil.drills else range(0)
+        return Pool(
+            each([lessons.text_row(n, student) for n in texts]), each([lessons.drill_row(n, student) for n in drills])
+        )
+
+    @torch.no_grad()
+    def calibrate(self, pool: Pool) -> None:
+        for index, mixer in enumerate(self.module.each):
+            kept = [recording.layers[index] for recording in pool.texts + pool.drills[: len(pool.texts) // 3]]
+            inputs = [
+                torch.cat([x[:, 1:] for x in xs], 1).float()
+                for xs in zip(*((k.queries, k.keys) for k in kept), strict=True)
+            ]
+            queries, keys, sinks = (
+                x.mT @ x / x.shape[1] for x in (*inputs, torch.stack([k.keys[:, 0] for k in kept], 1).float())
+            )
+            mixer.whitening.copy_(input_whitening(torch.cat([queries, keys + _SINK_SHARE * sinks])))
+
+    def _pool(self, step: int) -> Pool:
+        """Each round has rows of its own, recorded under the mixers as the round found them."""
+        own, rounds = self.settings.distil, self.settings.distil.rounds(self.steps)
+        number = step * rounds // self.steps
+        if number not in self._pools:
+            self._pools.clear()
+            if step == 0 or (step - 1) * rounds // self.steps < number:  # otherwise this is a resume in mid-round
+                for mixer in self.module.each:
+                    mixer.anchor.copy_(mixer.matrices.detach())
+            texts, drills = (
+                range(number * most, number * most + min(most, self.steps)) for most in (own.text_rows, own.drill_rows)
+            )
+            self._pools[number] = self.recorded(self.lessons, texts, drills, bool(number) or not self.fresh)
+            if step == 0:
+                self.calibrate(self._pools[number])
+        return self._pools[number]
+
+    def transfer(self, recording: Recording, exercise: Exercise, weight: float = 0) -> float:
+        """The summed relative error of the layers. With a `weight`, its gradient is added a layer at a time."""
+        student, teacher = (
+            View(self.model, self.rotaries[mixed], recording.row, placing, exercise.queries)
+            for mixed, placing in ((True, exercise.student), (False, exercise.teacher))
+        )
+        total = torch.zeros((), device=self.model.device)
+        for index in self.rescaled:
+            mixer, kept = self.module.each[index], recording.layers[index]
+            with self.model.running(self.lessons.target), torch.set_grad_enabled(bool(weight)):
+                wanted, got = (
+                    _attended(mixer, kept, teacher, index, False),
+                    _attended(mixer, kept, student, index, True),
+                )
+                weights = mixer.heads.output
+                size = kept.stream[exercise.queries] + weights(wanted).float().square().mean(-1)
+                bias = 0 if weights.bias is None else weights.bias
+                loss = ((weights(got - wanted) - bias).float().square().mean(-1) / size).mean()
+            if weight:
+                (loss * weight).backward()
+            total += loss.detach()
+        return float(total)
+
+    def features(self, recording: Recording, placing: Placing, queries: Tensor, student: bool = True) -> Tensor:
+        """The head's input at `queries`, which alone go through the upper layers."""
+        assert self.model.stack is not None
+        view, hidden = (
+            View(self.model, self.rotaries[student], recording.row, placing, queries),
+            recording.hidden[:, queries],
+        )
+
+        def attend(index: int, seen: Seen) -> Tensor:
+            mixer, kept, (_, angles, bias) = self.module.each[index], recording.layers[index], view.at(index)
+            keys, values = kept.keys[:, : view.length].float(), kept.values[:, : view.length].float()
+            with torch.autocast(keys.device.type, enabled=False):
+                keys = keys @ mixer.matrices[-len(keys) :] if student and index in self.rescaled else keys
+            return mixer.heads.attend(
+                seen.query[0].float(), mixer.heads.ready(mixer.heads.keys, keys, angles), values, bias
+            )
+
+        for index in range(self.first_drilled, self.model.stack.depth):
+            mixer = self.module.each[index]
+            with hooked(mixer.hooks(mixer.matrices) if student and index in self.rescaled else []):
+                hidden = view.through(index, hidden, functools.partial(attend, index))
+        return self.model.stack.normalize(hidden)[0]
+
+    def drill(self, recording: Recording, exercise: Exercise, weight: float = 0) -> tuple[float, float]:
+        """An answer's mean loss, and the share of the answers that are right."""
+        row, answers = recording.row, exercise.queries + 1
+        targets = Targets(*(x[0, answers].to(self.model.device) for x in (row.ids, row.weights)), Smoothing())
+        with self.model.running(self.lessons.target), torch.set_grad_enabled(bool(weight)):
+            loss, _, correct = self.model.scored(self.features(recording, exercise.student, exercise.queries), targets)
+        if weight and loss.requires_grad:
+            (loss * weight).backward()
+        asked = row.documents[0, answers]
+        return loss.item(), 1 - len(asked[~correct.cpu()].unique()) / len(asked.unique())
+
+    def practise(self, pool: Pool, lessons: Lessons, number: int, weight: float) -> np.ndarray:
+        """One exercise of each kind. Returns the transfer loss, the drill's loss and accuracy, and the tokens read."""
+        own, rng, sums = self.settings.distil, np.random.default_rng([lessons.seed, 2, number]), np.zeros(4)
+        for kind in KINDS:
+            rows = pool.drills if pool.drills and rng.random() < KINDS[kind] else pool.texts
+            recording, share = rows[rng.integers(len(rows))], own.long_weight if kind == "long" else 1
+            exercise = lessons.exercise(recording.row, kind, rng)
+            sums += [share * self.transfer(recording, exercise, share * weight), 0, 0, len(exercise.student.positions)]
+        if pool.drills:
+            recording = pool.drills[number % len(pool.drills)]
+            exercise = lessons.answering(recording.row, rng)
+            sums += [0, *self.drill(recording, exercise, own.drill_weight * weight), recording.row.length]
+        return sums
 
     def gradient(self, accelerator: Accelerator, _prepared: Any, step: int) -> dict[str, float]:
-        transfer, transferred = self._transfer(step)
-        drills = self.settings.distil.drills and step % self.settings.distil.drill_every == 0
-        drill, right, drilled = self.drill(step) if drills else (0.0, 0.0, 0)
-        self.module.requires_grad_(True)
+        rows, pool = self.settings.batch_rows, self._pool(step)
+        sums = sum(self.practise(pool, self.lessons, step * rows + row, 1 / rows) for row in self._own_rows)
         for parameter in self.module.parameters() if accelerator.num_processes > 1 else ():
             if parameter.grad is not None:
                 parameter.grad = accelerator.reduce(parameter.grad, "sum")
-        sums = torch.tensor([transfer, drill, right, transferred + drilled], device=accelerator.device)
-        *means, tokens = accelerator.reduce(sums, "sum").tolist()
-        transfer, drill, right = (total / self.settings.batch_rows for total in means)
-        figures = {"loss": _combined(transfer, drill), "transfer_loss": transfer, "tokens": int(tokens)}
-        return figures | ({"drill_loss": drill, "drill_accuracy": right} if drills else {})
-
-    @functools.cached_property
-    def _held_out_records(self) -> list[list[LayerRecord]]:
-        return [record(self.teacher, self.held_out.lesson(n).teacher) for n in range(self.settings.validation_rows)]
+        transfer, drill, right, tokens = accelerator.reduce(
+            torch.tensor(sums / rows, device=accelerator.device), "sum"
+        ).tolist()
+        figures = {"loss": transfer + self.settings.distil.drill_weight * drill, "transfer_loss": transfer}
+        return (
+            figures
+            | {"tokens": round(tokens * rows)}
+            | ({"drill_loss": drill, "drill_accuracy": right} if pool.drills else {})
+        )
 
     @torch.no_grad()
     def validate(self, _prepared: Any) -> dict[str, float]:
-        count, transfer, drill, right = self.settings.validation_rows, 0.0, 0.0, 0.0
-        for number, records in enumerate(self._held_out_records):
-            lesson = self.held_out.lesson(number)
-            transfer += self._weight(lesson) * transfer_loss(self.student, lesson.student, records) / count
-            if self.settings.distil.drills:
-                batch = self.held_out.drill(number)
-                scores = self.student(batch)
-                drill += scores.loss.item() / count
-                right += _share_right(batch, scores.correct) / count
-        return {"validation_loss": _combined(transfer, drill), "validation_drill_accuracy": right}
-
-
-def _combined(transfer: float, drill: float) -> float:
-    """One figure to watch and stop by. Each loss has its own parameters, so this does not weigh the training."""
-    return transfer + drill / 200
-
-
-def _share_right(batch: Batch, correct: Tensor) -> float:
-    asked = batch.documents[batch.answer]
-    return 1 - len(asked[~correct.cpu()[batch.answer]].unique()) / len(asked.unique())
+        rows, anchors = range(self.settings.validation_rows), [mixer.anchor for mixer in self.module.each]
+        for mixer in self.module.each:
+            mixer.anchor = mixer.matrices.detach()
+        pool = self.recorded(self.held_out, rows, rows, student=True)
+        for mixer, anchor in zip(self.module.each, anchors, strict=True):
+            mixer.anchor = anchor
+        transfer, drill, right, _ = np.mean(
+            [self.practise(pool, self.held_out, number, 0) for number in rows], 0
+        ).tolist()
+        return {
+            "validation_loss": transfer + self.settings.distil.drill_weight * drill,
+            "validation_drill_accuracy": right,
+        }

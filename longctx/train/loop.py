@@ -31,8 +31,7 @@ class Objective(Protocol):
     def __getitem__(self, step: int) -> Any:
         """A step's inputs for this process. A loader's worker may prepare them."""
 
-    def optimizer(self) -> torch.optim.Optimizer:
-        """A group's `rate`, if it has one, multiplies the schedule's learning rate."""
+    def optimizer(self) -> torch.optim.Optimizer: ...
 
     def gradient(self, accelerator: Accelerator, prepared: Any, inputs: Any, /) -> dict[str, float]:
         """Add the step's gradient. Return figures over all processes that include `loss` and `tokens`."""
@@ -79,7 +78,7 @@ def optimise(
                 torch.manual_seed(hash((seed, progress.step, accelerator.process_index)) % 2**63)
                 lr = learning_rate(settings, progress.step, total)
                 for group in optimizer.param_groups:
-                    group["lr"] = lr * group.get("rate", 1)
+                    group["lr"] = lr
                 row = objective.gradient(accelerator, prepared, inputs)
                 norm = accelerator.clip_grad_norm_(prepared.parameters(), settings.clip or math.inf)
                 norm = float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)  # FSDP's is distributed

@@ -9,17 +9,21 @@ from longctx.config.sections.base import Fraction, Positive, Settings, Share, We
 
 class DistilSettings(Settings):
     drills: Annotated[int, Field(ge=0, le=64)] = 12
-    """Named facts in each step's recall drill. With 0 a step has no drill."""
-    drill_every: Positive = 1
-    """Only every this many steps have a drill."""
-    drill_rate: Weight = 0.4
-    """The drills' learning rate, as a share of `lr`."""
+    """Named facts in a recall drill. With 0 there are no drills."""
+    drill_weight: Weight = 0.004
+    """The weight of an answer's loss, beside the attention transfer."""
     drill_from: Fraction = 0.4
     """Drills leave this share of the layers, the lowest ones, alone."""
-    long_weight: Weight = 0.15
-    """The weight of a long row's attention transfer, beside a short row's. With 0 there are no long rows."""
-    replays: Annotated[int, Field(ge=0, le=8)] = 1
-    """Earlier rows that each step transfers from again, which needs no new pass of the base."""
+    long_weight: Weight = 1.0
+    """The weight of attention transfer beyond the base's window, beside that within it."""
+    far_share: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """The share of their weight that the teacher gives to keys beyond its window."""
+    round_steps: Positive = 100
+    """About this many steps use the same recorded rows."""
+    text_rows: Annotated[int, Field(gt=0, le=1024)] = 12
+    """Rows of text that a round records."""
+    drill_rows: Annotated[int, Field(gt=0, le=1024)] = 24
+    """Drills that a round records."""
     code_share: Share = 0.35
     """The share of rows that are code, from Python's standard library."""
     sample_share: Share = 0.2
@@ -28,3 +32,6 @@ class DistilSettings(Settings):
     """Texts that the base writes. With 0, the user's data takes their share."""
     sample_tokens: Annotated[int, Field(ge=16, le=4096)] = 128
     """The length of each."""
+
+    def rounds(self, steps: int) -> int:
+        return max(1, round(steps / self.round_steps))

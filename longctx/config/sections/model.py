@@ -19,6 +19,8 @@ class ModelSettings(Settings):
     """Sizes and other transformers config keys of a new model."""
     window: Length = 2048
     """The window that a new model is pretrained at, and that a model with no window of its own is measured at."""
+    base_window: Length | None = None
+    """The length that an adopted model can really use, where that is less than its config states."""
     tokenizer: str | None = None
     """A hub id or folder. Unset keeps an adopted model's own, and trains a byte-level BPE for a new model."""
     vocab_size: Annotated[int, Field(ge=260, le=2**22)] = 1024

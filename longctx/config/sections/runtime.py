@@ -11,6 +11,10 @@ from longctx.config.sections.base import Positive, Settings, Weight, Whole
 class RuntimeSettings(Settings):
     precision: Literal["auto", "fastest", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU that has it, else fp32. `fastest` also times bf16 on a CPU. What trains stays in fp32."""
+    frozen_weights: Literal["auto", "fp32", "bf16", "4bit"] = "auto"
+    """How frozen weights are held. `auto` is `precision` on a GPU, and on a CPU keeps a large bf16 model as it is."""
+    ignore_plan: bool = False
+    """Start a run although its plan does not fit the device, the host's memory or the disk."""
     attention: Literal["auto", "sdpa", "flash"] = "auto"
     """`auto` takes flash-attn where it imports and the device is CUDA, else SDPA."""
     compile: bool = False

@@ -13,6 +13,8 @@ class SearchSettings(WindowSettings):
     """`genetic` is LongRoPE as published. `memetic` adds gradient steps, racing and early stopping."""
     space: Literal["free", "ramp", "YaRN"] = "free"
     """`ramp` keeps near the shape that `distil` trains best from. `YaRN` takes those factors, with no search."""
+    portable: bool = False
+    """Search only YaRN's own parameters, which every engine can express. The export is then a stock `yarn` config."""
     fitness: Literal["perplexity", "needle", "both"] = "perplexity"
     """The loss on text, on a planted passkey's answer, or both."""
     needle_weight: Weight = 1.0

@@ -15,7 +15,7 @@ USUAL_STEPS = 400
 _NEXT_TOKEN_ONLY = (
     "lengths", "short_share", "needle_share", "short_needle_share", "answer_weight", "repeat_share", "repeat_steps",
     "overlap", "isolate_documents", "carry_windows", "betas", "weight_decay", "label_smoothing", "entropy_weight",
-    "lora_rank", "lora_alpha", "freeze_layers", "freeze_embeddings", "skip_layout", "epochs",
+    "lora_rank", "lora_alpha", "freeze_layers", "freeze_embeddings", "skip_layout", "skip_chunks", "epochs",
 )  # fmt: skip
 
 

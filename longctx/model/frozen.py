@@ -1,0 +1,87 @@
+"""Weights that do not train, in as little memory as `runtime.frozen_weights` asks."""
+
+import functools
+import importlib.util
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.errors import LongctxError
+from longctx.model import build
+from longctx.model.language import LanguageModel
+from longctx.runtime import devices
+
+_COLLECTED_FROM = 2e7
+_WIDENED_BELOW = 5e8
+"""Parameters. A smaller model is held in fp32 on a CPU, where widening each matrix at each use slows decoding."""
+
+
+def held_as(config: PreTrainedConfig, settings: RuntimeSettings, parameters: int, gpu: bool) -> str:
+    """`fp32`, `bf16`, `fp16` or `4bit`."""
+    if settings.frozen_weights != "auto":
+        return settings.frozen_weights
+    if gpu:
+        return settings.precision if settings.precision in devices.DTYPES else "bf16"
+    return "bf16" if parameters >= _WIDENED_BELOW and config.dtype == torch.bfloat16 else "fp32"
+
+
+class _Widened(torch.autograd.Function):
+    """A product with a narrow matrix, in the input's precision. The wide copy is not kept for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        return upstream @ ctx.weight.to(upstream.dtype), None, None
+
+
+def _widened(layer: nn.Linear, x: Tensor) -> Tensor:
+    if torch.is_autocast_enabled(x.device.type):
+        return F.linear(x, layer.weight, layer.bias)
+    return _Widened.apply(x, layer.weight, layer.bias)
+
+
+def compute_in_float32(model: PreTrainedModel) -> None:
+    """Leave the layers' plain matrices as they are held, and widen everything else."""
+    matrices = [m for m in build.decoder_of(model).modules() if type(m) is nn.Linear]
+    for layer in matrices:
+        layer.forward = functools.partial(_widened, layer)  # type: ignore[method-assign]
+    narrow = {id(layer.weight) for layer in matrices}
+    for parameter in model.parameters():
+        if id(parameter) not in narrow and parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+
+
+def _quantized(source: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise LongctxError("4-bit weights need the bitsandbytes package. Install it with: pip install bitsandbytes")
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return build.load_model(source, config, dtype, quantization_config=four_bits, device_map={"": devices.device()})
+
+
+def load(source: str, config: PreTrainedConfig, settings: RuntimeSettings) -> LanguageModel:
+    """On this process's device."""
+    gpu, computed = devices.on_gpu(), devices.precision(settings)
+    parameters = 0 if gpu else build.parameter_counts(build.skeleton(config))[0]
+    if gpu or parameters >= _COLLECTED_FROM:
+        devices.release_memory()
+    held = held_as(config, settings.model_copy(update={"precision": computed}), parameters, gpu)
+    if held == "4bit":
+        stock = _quantized(source, config, devices.DTYPES[computed])
+    else:
+        stock = build.load_model(source, config, devices.DTYPES[held]).to(devices.device())
+        if held != "fp32" and (computed == "fp32" or not gpu):
+            compute_in_float32(stock)
+    model = LanguageModel(stock.requires_grad_(False), settings)
+    if computed == "bf16" and held == "fp32":  # autocast would convert each frozen matrix on every call
+        for module in model.decoder.modules():
+            if isinstance(module, nn.Linear):
+                module.to(torch.bfloat16)
+    return model

@@ -1,0 +1,34 @@
+"""A base's files that `save_pretrained` does not write: its licence, its processors and its tokenizer's sources."""
+
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+_PATTERNS = [
+    "LICENSE*", "NOTICE*", "USE_POLICY*", "*processor_config.json", "tokenizer.model*", "*.tiktoken", "tekken.json",
+    "vocab.json", "merges.txt",
+]  # fmt: skip
+_NOT_OF_THE_TOKENIZER = _PATTERNS[:4]
+
+
+def _folder(source: str) -> Path | None:
+    if Path(source).is_dir():
+        return Path(source)
+    with suppress(OSError, ValueError):  # offline, or a model that was built here
+        return Path(snapshot_download(source, allow_patterns=_PATTERNS))
+    return None
+
+
+def copy_side_files(tokenizer_source: str, model_source: str | None, folder: Path) -> None:
+    pairs: Iterable[tuple[str | None, list[str]]] = (
+        (model_source, _NOT_OF_THE_TOKENIZER),
+        (tokenizer_source, _PATTERNS[4:]),
+    )
+    for source, patterns in pairs:
+        found = _folder(source) if source else None
+        for path in (path for pattern in patterns for path in (found.glob(pattern) if found else ())):
+            if path.is_file() and not (folder / path.name).exists():
+                shutil.copyfile(path, folder / path.name)
