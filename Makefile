@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+KIT := build/gpu-kit
+CHECKER = $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: run test lint setup lock
+.PHONY: run test lint setup lock gpu-kit gpu-check
 
 run: setup
 	$(BIN)/longctx run
@@ -14,6 +16,17 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# With a network, and the Python version of the GPU machine: all that gpu-check needs besides torch, transformers and
+# Accelerate.
+gpu-kit:
+	$(PYTHON) -m pip install --quiet --upgrade --target $(KIT) --constraint constraints.txt pydantic pytest deap typer psutil
+	$(PYTHON) -m pip install --quiet --upgrade --target $(KIT) --constraint constraints.txt --no-deps pyarrow bitsandbytes
+
+# It installs nothing and needs no network. The kit goes last on the path, so the machine's own packages win.
+gpu-check:
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR):$$($(CHECKER) -c 'import site; print(*site.getsitepackages(), sep=":")'):$(CURDIR)/$(KIT) \
+	  $(CHECKER) benchmarks/gpu_check.py --out gpu-check.json
 
 setup: .venv/.installed
 

@@ -1,8 +1,9 @@
-"""Preparing a corpus streams: its peak memory and time at 25 MB and at 250 MB of text.
+"""Preparing a corpus streams: its peak memory and time at 100 MB and at 1 GB of text.
 
-python benchmarks/corpus.py BOOK.txt
+python benchmarks/corpus.py BOOK.txt [--only one.txt|rows.jsonl]
 """
 
+import argparse
 import json
 import os
 import sys
@@ -19,23 +20,28 @@ from longctx.data.tokenizer import train_tokenizer
 from longctx.runtime import devices
 
 if __name__ == "__main__":
-    text = Path(sys.argv[1]).read_text("utf-8")[:250_000]
-    if sys.argv[2:]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("book", type=Path)
+    parser.add_argument("--only", choices=["one.txt", "rows.jsonl"])
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    text = args.book.read_text("utf-8")[:250_000]
+    if args.child:
         tokenizer, started = train_tokenizer([Document("book", [text])], 1024), time.perf_counter()
-        Splits(DataSettings(source=sys.argv[2], eval_tokens=10**9), tokenizer).for_evaluation()
+        Splits(DataSettings(source=args.child, eval_tokens=10**9), tokenizer).for_evaluation()
         print(json.dumps([devices.peak_memory() / devices.GIB, time.perf_counter() - started]))
         sys.exit()
     print(hardware())
-    rows = []
-    for name, piece in (("one.txt", text), ("rows.jsonl", json.dumps({"text": text}) + "\n")):
+    rows, pieces = [], {"one.txt": text, "rows.jsonl": json.dumps({"text": text}) + "\n"}
+    for name in [args.only] if args.only else pieces:
         results = []
-        for copies in (100, 1000):
+        for copies in (400, 4000):
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["LONGCTX_CACHE"] = folder
                 with (Path(folder) / name).open("w", encoding="utf-8") as handle:
-                    handle.writelines([piece] * copies)
-                results.append(in_fresh_process(sys.argv[1], Path(folder) / name))
+                    handle.writelines([pieces[name]] * copies)
+                results.append(in_fresh_process(args.book, "--child", Path(folder) / name))
         rows.append(
             [name, *(f"{small:.2f}, {large:.2f} ({large / small:.2f})" for small, large in zip(*results, strict=True))]
         )
-    print_table(["File", "Peak GiB at 25 MB, 250 MB (ratio)", "Seconds"], rows)
+    print_table(["File", "Peak GiB at 100 MB, 1 GB (ratio)", "Seconds"], rows)

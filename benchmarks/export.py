@@ -2,7 +2,7 @@
 
 python benchmarks/export.py CKPT BOOK.txt --length N [--python OTHER_VENV/bin/python ...]
 
-Each --python is an environment without longctx. llama.cpp is used for a Llama if it is on PATH.
+Each --python is an environment without longctx. llama.cpp is used if it is on PATH and takes the model.
 """
 
 import argparse
@@ -66,10 +66,7 @@ if __name__ == "__main__":
             rows.append(
                 (f"transformers {version}", f"{whole:.4f}", f"{ours:.4f} (longctx)", f"{whole / ours - 1:+.4%}", same)
             )
-        if (
-            shutil.which("llama-perplexity")
-            and json.loads((folder / "config.json").read_text())["model_type"] == "llama"
-        ):
+        if shutil.which("llama-perplexity") and "--format gguf" in (folder / "README.md").read_text():
             longctx.export_checkpoint(args.ckpt, gguf, "gguf")
             said = output(
                 "llama-perplexity", "-m", gguf, "-f", args.book, "-c", args.length, "--chunks", 1, "--no-escape"

@@ -23,10 +23,11 @@ _SIZES = {
     "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2, "index_head_dim": 32,
     "index_n_heads": 2, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8,
     "num_kv_shared_layers": 0, "lru_width": 64, "depth": 1, "num_heads": 4, "out_hidden_size": 64,
-    "initializer_range": 0.1, "num_nextn_predict_layers": 0,
+    "initializer_range": 0.1, "n_shared_experts": 1, "num_nextn_predict_layers": 0,
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
     **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts"), 2),
 }  # fmt: skip
+_NEVER_UNSET = ("head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok", "n_shared_experts")
 _DEPTHS = ("num_hidden_layers", "n_layers", "n_layer", "num_layers")
 
 
@@ -40,19 +41,25 @@ def _shrunk(stated: dict[str, Any]) -> dict[str, Any]:
     kept = min(depth, max(4, *(kinds.index(kind) + 1 for kind in kinds)))
     small = {}
     for key, value in stated.items():
-        if isinstance(value, dict) and key.endswith("_config"):
+        if key == "per_layer_config" and value:
+            value = {at: _shrunk(own) for at, own in value.items() if int(at) < kept}
+        elif isinstance(value, dict) and key.endswith("_config"):
             value = _shrunk(value)
         elif isinstance(value, list) and len(value) == depth:
             value = [64] * kept if "intermediate" in key else value[:kept]
         elif key in _DEPTHS and value:
             value = kept
-        elif key in _SIZES and (value or key in ("head_dim", "num_key_value_heads")):
+        elif key in _SIZES and (value or key in _NEVER_UNSET):
             value = _SIZES[key]
         elif isinstance(value, int) and value > 64 and any(word in key for word in ("intermediate", "ffn", "ff_")):
             value = 64
         elif key in ("bos_token_id", "eos_token_id", "pad_token_id"):
             value = 0
         small[key] = value
+    if small.get("sliding_window") and "full_attention" not in (small.get("layer_types") or ()):
+        small["sliding_window"] = 8 * WINDOW  # where every layer slides, no factor could extend it
+    if stated.get("num_experts_per_tok") == 1:
+        small["num_experts_per_tok"] = 1
     if small.get("kv_lora_rank"):
         small["num_key_value_heads"] = small["num_attention_heads"]
     for rope in filter(None, [small.get("rope_parameters")]):

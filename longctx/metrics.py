@@ -39,7 +39,7 @@ def _wandb_mode() -> str:
     import wandb
 
     mode = os.environ.get("WANDB_MODE") or wandb.setup().settings.mode
-    return mode if mode != "online" or wandb.api.api_key else "offline"
+    return mode if mode != "online" or wandb.login(prompt=False, verify=False) else "offline"
 
 
 def _start_tracker(name: str, settings: LoggingSettings, folder: Path, run_id: str) -> Any:

@@ -75,6 +75,7 @@ def distil_flags(tiny_base, books):
     changes += ["recover.gate.recall.texts=1", "recover.gate.far_loss.texts=1"]
     for stage in ("extend", "recover"):
         changes += [f"{stage}.train.{each}" for each in ("skip_tokens=128", "validation_rows=1", "distil.drills=3")]
+        changes += [f"{stage}.train.distil.{each}" for each in ("round_steps=3", "text_rows=3", "drill_rows=2")]
         changes += [f"{stage}.train.distil.{each}" for each in ("sample_rows=2", "sample_tokens=80")]
         changes += [f"{stage}.gate.trials=1", f"{stage}.gate.min_accuracy=0"]
     return ["--model", tiny_base, "--target", 1536, "--data", books, *(f"--set={change}" for change in changes)]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import random
 import subprocess
 import sys
@@ -180,8 +181,14 @@ main(sys.argv[2:])
 """
 
 
-def two_processes(tmp_path, when, *arguments):
+def two_processes(tmp_path, when, *arguments, **variables):
     (tmp_path / "killer.py").write_text(KILLER)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", tmp_path / "killer.py"]
-    return subprocess.run([*map(str, [*launcher, when, *arguments])], capture_output=True, text=True, timeout=300)
+    return subprocess.run(
+        [*map(str, [*launcher, when, *arguments])],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=os.environ | variables,
+    )

@@ -174,7 +174,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is about mac
     "asked",
     [
         "runtime.precision=fp16", "runtime.attention=flash", "runtime.offload_activations=true",
-        "runtime.offload_cache=true", "runtime.pin_memory=true", "ACCELERATE_USE_FSDP=true",
+        "runtime.offload_cache=true", "runtime.pin_memory=true",
         "PARALLELISM_CONFIG_CP_SIZE=2",
     ],
 )  # fmt: skip

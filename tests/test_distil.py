@@ -4,14 +4,13 @@ import copy
 import json
 import re
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LAYERWISE, TEMPLATE, ours, outcome, ramp, rows, stock, tokens, two_processes
+from support import LAYERWISE, TEMPLATE, ours, outcome, ramp, rows, stock, stock_scaled, tokens, two_processes
 from torch.testing import assert_close
 
 import longctx
@@ -22,30 +21,21 @@ from longctx.config.sections.data import DataSettings
 from longctx.config.stage import Stage
 from longctx.config.suites import load_suite
 from longctx.data import drills, prompts
-from longctx.data.lessons import shrunk
 from longctx.data.splits import Splits
+from longctx.data.stretch import stretched
 from longctx.evals import reading
 from longctx.model.decode import Decoder
-from longctx.model.mixers import Mixers
+from longctx.model.mixers import projections
 from longctx.model.sample import continue_all
 from longctx.phases import distilling, timing
 from longctx.phases.workspace import Workspace
 from longctx.runner import budget
 from longctx.runtime import devices
-from longctx.train.distil import record, transfer_loss
 from longctx.train.loop import optimise
+from longctx.train.recording import View
 
 PACE = timing.Pace(
-    load=0.01,
-    per_token=1e-5,
-    per_pair=1e-9,
-    head=1e-6,
-    decode=1e-4,
-    sample=1e-3,
-    teacher=55,
-    transfer=0,
-    drill=0,
-    update=0,
+    load=0.01, per_token=1e-5, per_pair=1e-9, head=1e-6, decode=1e-4, sample=1e-3, record=0, practise=100, update=0
 )
 
 
@@ -55,107 +45,116 @@ def workspace(tmp_path, books, tokenizer, **train):
     return Workspace(Stage("extend", 2048), tmp_path, recipe, Splits(DataSettings(source=str(books)), tokenizer))
 
 
-def shaken(mixers):
+def objective_of(tmp_path, books, tokenizer, model, factors=None, **train):
+    work, model = workspace(tmp_path, books, tokenizer, **train), model.requires_grad_(False)
+    return distilling.objective_for(
+        work, model, factors or model.rotary.factors, distilling.lessons_for(work, 256, 1024)
+    )
+
+
+def wide(family="llama", **changes):
+    original = {"original_max_position_embeddings": 256} if family == "phi3" else {}
+    return stock(family, max_position_embeddings=256, **original, **changes)
+
+
+def shaken(objective):
     torch.manual_seed(1)
-    for parameter in mixers.parameters():
-        parameter.data.normal_(std=0.05)
-    return mixers
+    for index in objective.rescaled:
+        mixer = objective.module.each[index]
+        mixer.anchor.copy_(mixer.matrices.data.add_(0.05 * torch.randn_like(mixer.anchor)))
+    return objective.module
 
 
-def calibrated(model):
-    mixers = Mixers(model.model)
-    with mixers.calibrating(model.model), torch.no_grad():
-        model.hidden_states(tokens(30, rows=4))
-    return mixers
+@pytest.mark.parametrize("family", [*LAYERWISE, "olmo2", "cohere", "smollm3"])
+@torch.no_grad()
+def test_a_replay_of_a_few_queries_gives_the_merged_models_logits(tmp_path, books, tokenizer, family):
+    base = wide(family, **({"no_rope_layers": [1, 0], "num_key_value_heads": 1} if family == "smollm3" else {}))
+    objective = objective_of(tmp_path, books, tokenizer, ours(base), ramp(base), distil={"drill_from": 0})
+    mixers, merged = shaken(objective), copy.deepcopy(base)
+    (recording,) = objective.recorded(objective.lessons, range(1), range(0), student=True).texts
+    queries, placing = torch.tensor([5, 40, 90]), objective.lessons.text_row(0, True)[1]
+    replayed = objective.model.head(objective.features(recording, placing, queries))
+    mixers.merge_into(projections(merged))
+    assert_close(
+        replayed, stock_scaled(merged, ramp(base), target=1024)(recording.row.ids).logits[0, queries], atol=0.02, rtol=0
+    )
+    assert not torch.allclose(
+        replayed, stock_scaled(base, ramp(base), target=1024)(recording.row.ids).logits[0, queries], atol=0.02
+    )
+    again = objective_of(tmp_path, books, tokenizer, ours(base)).module
+    again.continue_from(projections(base), projections(merged))
+    assert_close(again.each[1].matrices, mixers.each[1].matrices, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", LAYERWISE)
-def test_merged_mixers_compute_what_attached_ones_did(family):
-    base, batch = stock(family), tokens(24)
-    model = ours(base)
-    mixers = shaken(calibrated(model))
-    with mixers.attached(model.model):
-        attached = model.logits(batch)
-    assert not torch.allclose(attached, base(batch.ids).logits, atol=1e-3)
-    mixers.merge_into(base)
-    assert_close(attached, base(batch.ids).logits, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("family", LAYERWISE)
-def test_transfer_is_zero_for_the_teacher_itself_and_not_under_factors(family):
-    teacher, student, batch = ours(stock(family), prefill_chunk=8), ours(stock(family)), tokens(24)
-    records = record(teacher.requires_grad_(False), batch)
-    assert transfer_loss(student, batch, records) == pytest.approx(0, abs=1e-9)
-    student.install(ramp(student))
-    assert transfer_loss(student, batch, records) > 1e-4
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_transfer_is_zero_for_the_teacher_itself_and_not_under_factors(tmp_path, books, tokenizer, family):
+    losses = []
+    for factors in (None, ramp(wide(family))):
+        objective = objective_of(tmp_path, books, tokenizer, ours(wide(family)), factors)
+        (recording,) = objective.recorded(objective.lessons, range(1), range(0), student=False).texts
+        losses.append(
+            objective.transfer(recording, objective.lessons.exercise(recording.row, "within", np.random.default_rng(0)))
+        )
+    assert losses[0] == pytest.approx(0, abs=1e-9) and losses[1] > 1e-4
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_distilling_brings_the_student_back_to_its_teacher(tmp_path, books, tokenizer, precision):
-    work = workspace(tmp_path, books, tokenizer, steps=40, lr=0.02, warmup_steps=2, distil={"drills": 0})
-    base = stock(max_position_embeddings=256, hidden_size=64, initializer_range=0.08)
-    teacher, student = (ours(base, precision=precision).requires_grad_(False) for _ in range(2))
-    student.install(ramp(student, top=1.1, scale=1.3))
-    lessons = distilling.lessons_for(work, 256, 512)
-    objective, batch = distilling.objective_for(work, student, teacher, lessons), lessons.lesson(999).student
+    base, batch = wide(hidden_size=64, initializer_range=0.08), tokens(90)
+    factors, expected = ramp(base, top=1.1, scale=1.3), base(batch.ids).logits.log_softmax(-1)
+    train = {"steps": 40, "lr": 0.03, "warmup_steps": 2, "distil": {"drills": 0, "long_weight": 0.1}}
+    objective = objective_of(tmp_path, books, tokenizer, ours(base, precision=precision), factors, **train)
 
     def kl():
-        own, expected = (model.logits(batch).log_softmax(-1) for model in (student, teacher))
-        return (expected.exp() * (expected - own)).sum().item()
+        return (
+            (expected.exp() * (expected - stock_scaled(base, factors)(batch.ids).logits.log_softmax(-1))).sum().item()
+        )
 
     before = kl()
-    with objective.module.attached(student.model):
-        optimise(objective, work.settings.train, student.settings)
-        assert kl() < 0.7 * before
+    optimise(objective, objective.settings, objective.model.settings)
+    objective.module.merge_into(projections(base))
+    assert kl() < 0.7 * before
 
 
 def test_drills_train_the_upper_layers_alone_and_lower_their_loss(tmp_path, books, tokenizer):
-    work = workspace(tmp_path, books, tokenizer, distil={"drill_from": 0.5, "drills": 3})
-    model = ours(stock(max_position_embeddings=256)).requires_grad_(False)
-    objective = distilling.objective_for(work, model, model, distilling.lessons_for(work, 256, 1024))
-    optimizer, losses = objective.optimizer(), []
-    optimizer.param_groups[1]["lr"] = 0.02
-    with objective.module.attached(model.model):
-        for _ in range(5):
-            losses.append(objective.drill(0)[0])
-            optimizer.step()
-            optimizer.zero_grad()
+    objective = objective_of(tmp_path, books, tokenizer, ours(wide()), lr=0.05, distil={"drill_from": 0.5, "drills": 3})
+    (recording,) = objective.recorded(objective.lessons, range(0), range(1), student=True).drills
+    exercise, optimizer, losses = (
+        objective.lessons.answering(recording.row, np.random.default_rng(0)),
+        objective.optimizer(),
+        [],
+    )
+    for _ in range(5):
+        losses.append(objective.drill(recording, exercise, 1)[0])
+        optimizer.step()
+        optimizer.zero_grad()
     assert losses[-1] < losses[0] - 0.1
-    assert [bool(mixer.drill.any()) for mixer in objective.module.each] == [False, False, True, True]
+    assert [torch.equal(mixer.matrices, mixer.anchor) for mixer in objective.module.each] == [True, False]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_a_question_sees_the_text_and_no_other_question(family):
-    model, batch = ours(stock(family)), tokens(20)
-    batch = replace(batch, documents=torch.tensor([[SHARED] * 12 + [0] * 4 + [1] * 4]))
-
-    def last_after_changing(at):
-        ids = batch.ids.clone()
-        ids[0, at] = 0
-        return model.logits(replace(batch, ids=ids))[0, -1]
-
-    assert_close(last_after_changing(14), model.logits(batch)[0, -1])
-    assert not torch.allclose(last_after_changing(2), model.logits(batch)[0, -1], atol=1e-4)
+def test_a_question_sees_its_fact_and_no_other_question(tmp_path, books, tokenizer):
+    objective = objective_of(tmp_path, books, tokenizer, ours(wide()))
+    for number in range(8):
+        row, placing = objective.lessons.drill_row(number, beyond=False)
+        assert placing.positions.max() < 256 and torch.equal(row.weights > 0, row.answer)
+        view = View(objective.model, objective.model.rotary, row, placing, torch.tensor([row.length - 1]))
+        last = row.documents[0, -1]
+        assert set(row.documents[0, view.at(0)[2][0].isfinite()].tolist()) == {SHARED, int(last)}
+        assert tokenizer.decode(row.ids[row.answer & (row.documents == last)])[:-1] in tokenizer.decode(
+            row.ids[row.documents == SHARED]
+        )
 
 
 @settings(derandomize=True, database=None, max_examples=100, deadline=None)
-@given(st.lists(st.integers(0, 5000), min_size=1, max_size=8), st.integers(0, 3000))
-def test_shrunk_gaps_fill_the_room_and_keep_the_small_ones(gaps, room):
-    small = shrunk(np.array(gaps), room)
-    assert min(room, sum(gaps)) - len(gaps) < small.sum() <= room
-    assert all(new in (old, small.max()) and new <= old for old, new in zip(gaps, small, strict=True))
-
-
-def test_the_teacher_stays_in_its_window_and_drills_reach_the_target(tmp_path, books, tokenizer):
-    lessons = distilling.lessons_for(workspace(tmp_path, books, tokenizer, full_span_share=1), 256, 2048)
-    for number in range(12):
-        lesson, drill = lessons.lesson(number), lessons.drill(number)
-        assert torch.equal(lesson.student.ids, lesson.teacher.ids) and lesson.teacher.positions.max() < 256
-        assert (lesson.student.positions.max() == 2047) == lesson.long == (number % 3 == 2)
-        assert drill.positions.max() == 2047 and torch.equal(drill.weights > 0, drill.answer)
-        context = tokenizer.decode(drill.ids[drill.documents == SHARED])
-        for question in drill.documents[drill.answer].unique():
-            assert tokenizer.decode(drill.ids[drill.answer & (drill.documents == question)])[:-1] in context
+@given(st.integers(30, 200), st.integers(200, 5000), st.integers(0, 99))
+def test_a_stretched_row_fills_its_span_and_the_teacher_agrees_inside_its_window(size, span, seed):
+    free = (np.arange(size) >= 4) & (np.arange(size) < size - 20)
+    student, teacher = stretched(free, span, 256, 0.1, np.random.default_rng(seed))
+    assert student.positions[[0, -1]].tolist() == [0, span - 1] and student.positions.diff().min() > 0
+    assert student.log_weights.exp().sum() == pytest.approx(span, rel=1e-4)
+    theirs, near = teacher.positions[-1] - teacher.positions, span - 1 - student.positions < 256
+    assert theirs.max() < 256 and torch.equal(theirs[near], (span - 1 - student.positions)[near])
+    assert torch.equal(teacher.log_weights[near], student.log_weights[near])
 
 
 def phrases(text, size=3):
@@ -209,7 +208,7 @@ def test_a_target_chooses_distil_and_runs_every_stage_and_gate(distilled):
     before, after = (outcome(distilled, stage)[0] for stage in ("pretrain", "recover"))
     assert {name.split(".")[-2] for name in before if before[name] != after[name]} == {"q_proj", "k_proj"}
     snapshot = torch.load(next(distilled.glob("recover/state/train-*/pytorch_model.bin")))
-    assert {name.split(".")[-1] for name in snapshot} == {"transfer", "drill", "whitening"}
+    assert {name.split(".")[-1] for name in snapshot} == {"matrices", "anchor", "whitening"}
 
 
 def test_distil_resumes_exactly(cli, distil_flags, distilled, tmp_path, interrupt):
@@ -253,12 +252,12 @@ def test_a_budget_is_planned_once_and_a_failed_gate_can_be_given_more_steps(
     run = tmp_path / "run"
     interrupt("extend-1536", "train", 2)
     started = cli("run", *budgeted(distil_flags), "--minutes", 15, "--run-dir", run)
-    assert "The plan for 15 minutes" in started.err and "extend-1536: 7 steps" in started.err
+    assert "The plan for 15 minutes" in started.err and "extend-1536: 3 steps" in started.err
     monkeypatch.setattr(budget, "measure_pace", None)
     assert cli("run", "--run-dir", run).code == 0
-    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [7, 3]
+    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [3, 3]
     assert cli("run", "--run-dir", run, "--set", "recover.train.steps=2").code == 0
-    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [7, 2]
+    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [3, 2]
 
 
 def test_a_budget_that_cannot_cover_the_gates_is_refused_at_the_start(cli, distil_flags, tmp_path):

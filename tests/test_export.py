@@ -11,6 +11,7 @@ import torch
 import transformers
 from packaging.version import Version
 from support import LAYERWISE, WINDOW, checkpoint_of, ours, prose, ramp, stock, tokens
+from test_chat import templated
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -18,6 +19,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 import longctx
 from longctx.export import hf
 from longctx.export.hf import write_hf
+from longctx.model.spec import geometry_of
+from longctx.rope.portable import portable_factors
 
 CLOSE = {"atol": 3e-4, "rtol": 1e-3}
 needs_llama_cpp = pytest.mark.skipif(
@@ -122,9 +125,45 @@ def test_a_gguf_carries_the_factors_and_the_scale(extended, tmp_path, dtype):
     np.testing.assert_allclose(stored["blk.0.attn_k.weight"][:4], 1.2 * keys[[0, 8, 1, 9]], rtol=0.01, atol=1e-4)
 
 
-def test_another_family_is_refused_by_name(cli, extended, tmp_path):
-    done = cli("export", "--ckpt", extended("qwen2")[1], "--format", "gguf", "--out", tmp_path / "m.gguf")
-    assert done.code == 2 and "qwen2" in done.err
+@pytest.mark.parametrize(("family", "advice"), [("qwen2", "--portable"), ("gpt_neox", "--format hf export")])
+def test_a_gguf_that_cannot_hold_the_model_says_what_does(cli, extended, tmp_path, family, advice):
+    done = cli("export", "--ckpt", extended(family)[1], "--format", "gguf", "--out", tmp_path / "m.gguf")
+    assert done.code == 2 and family in done.err and advice in done.err
+
+
+def test_what_the_base_had_reaches_the_export_after_surgery(cli, recipe, books, tokenizer, tmp_path):
+    model, base = stock(max_position_embeddings=96, num_key_value_heads=2), tmp_path / "base"
+    model.generation_config.update(do_sample=True, temperature=0.6, max_length=96, eos_token_id=[0, 7])
+    for part in (model, tokenizer):
+        part.save_pretrained(base)
+    for name in ("LICENSE", "preprocessor_config.json", "merges.txt"):
+        (base / name).write_text("{}")
+    changes = ["--set=model.kv_heads=1", "--until=extend-384"]
+    assert (
+        cli("run", "--recipe", recipe, "--model", base, "--data", books, "--run-dir", tmp_path / "run", *changes).code
+        == 0
+    )
+    write_hf(longctx.Checkpoint.open(tmp_path / "run/extend-384/checkpoint"), tmp_path / "hf", torch.float32, False)
+    settings = transformers.GenerationConfig.from_pretrained(tmp_path / "hf")
+    assert (settings.temperature, settings.max_length, settings.eos_token_id) == (0.6, 384, [0, 7])
+    assert {"LICENSE", "preprocessor_config.json", "merges.txt"} < {path.name for path in (tmp_path / "hf").iterdir()}
+
+
+def test_the_token_that_ends_a_turn_stops_every_format(tmp_path, tokenizer):
+    tokenizer, base = templated(tokenizer), stock(vocab_size=403)
+    folder, shut = (
+        checkpoint_of(tmp_path / "ckpt", base, tokenizer, ramp(base)),
+        tokenizer.convert_tokens_to_ids("<|shut|>"),
+    )
+    (folder / "longctx.json").unlink()
+    (folder / "generation_config.json").unlink()
+    write_hf(longctx.Checkpoint.open(folder), tmp_path / "hf", torch.float32, two_sets=False)
+    assert shut in transformers.GenerationConfig.from_pretrained(tmp_path / "hf").eos_token_id
+    longctx.export_checkpoint(folder, tmp_path / "ollama", "ollama")
+    assert gguf.GGUFReader(tmp_path / "ollama/model.gguf").fields["tokenizer.ggml.eot_token_id"].contents() == shut
+    lines = (tmp_path / "ollama/Modelfile").read_text().splitlines()
+    assert lines[:3] == ["FROM ./model.gguf", "PARAMETER num_ctx 128", 'PARAMETER stop "<|shut|>"']
+    assert r'{{ if $last }}{{ "<|shut|>\n<|open|>assistant\n" }}' in lines[-1]
 
 
 def trained_tokenizer(style):
@@ -155,14 +194,26 @@ def trained_tokenizer(style):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("style", ["digits", "gpt2", "llama3", "sentencepiece"])
+@pytest.mark.parametrize(
+    ("family", "style"),
+    [
+        *(("llama", style) for style in ("digits", "gpt2", "llama3", "sentencepiece")),
+        *((family, "gpt2") for family in ("mistral", "phi3", "qwen2", "qwen3", "gemma3_text")),
+    ],
+)
 @torch.no_grad()
-def test_llama_cpp_gives_the_same_perplexity_beyond_the_original_window(tmp_path, tokenizer, style):
-    tokenizer, base = (
-        tokenizer if style == "digits" else trained_tokenizer(style),
-        stock(hidden_size=128, max_position_embeddings=64, initializer_range=0.1),
+def test_llama_cpp_gives_the_same_perplexity_beyond_the_original_window(tmp_path, tokenizer, family, style):
+    sizes = {"hidden_size": 128, "head_dim": 64, "max_position_embeddings": 64, "initializer_range": 0.1}
+    sizes |= {"original_max_position_embeddings": 64} if family == "phi3" else {}
+    base = stock(
+        family, **sizes | ({"query_pre_attn_scalar": 32, "initializer_range": 0.2} if "gemma" in family else {})
     )
-    folder, text = checkpoint_of(tmp_path / "ckpt", base, tokenizer, ramp(base)), "In 18510, " + prose(5, 900).strip()
+    free = family in ("llama", "mistral", "phi3")
+    factors = ramp(base) if free else portable_factors(geometry_of(base.config), 6.0, 48, 1.3)
+    folder = checkpoint_of(
+        tmp_path / "ckpt", base, tokenizer if style == "digits" else trained_tokenizer(style), factors
+    )
+    tokenizer, text = longctx.Checkpoint.open(folder).tokenizer, "In 18510, " + prose(5, 900).strip()
     longctx.export_checkpoint(folder, tmp_path / "m.gguf", "gguf")
     (tmp_path / "text.txt").write_text(text)
     command = [

@@ -69,7 +69,7 @@ def export_checkpoint(
     drop_start_tokens: bool = False,
     data: Data = None,
 ) -> dict[str, Any]:
-    """Write `out` as `hf`, `gguf`, `ollama`, `adapter` or `csv`. It appears once it is whole and, for `hf`, verified."""
+    """Write `out` as `hf`, `gguf`, `ollama`, `adapter` or `csv`. It appears only when whole and, for `hf`, checked."""
     for flag, value, allowed in (("--format", format, _FORMATS), ("--dtype", dtype, _DTYPES)):
         if value not in allowed:
             raise LongctxError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")

@@ -10,9 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from longctx.store.checkpoint import Checkpoint
-
-SHARD_BYTES = 2**30
+from longctx.store.checkpoint import SHARD_BYTES, Checkpoint
 
 
 def _stored(folder: Path) -> Iterator[tuple[Path, str, int]]:

@@ -121,7 +121,9 @@ def attention(
     if call.keys_only:
         raise KeysStored
     with torch.autocast("cpu", enabled=False):
-        return attend(query, key, value, call, scale=scaling, dropout_p=dropout)[..., :width].transpose(1, 2), None
+        return attend(query, key, value, call, scale=scaling, dropout_p=dropout)[..., :width].transpose(
+            1, 2
+        ).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)

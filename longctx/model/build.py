@@ -3,6 +3,7 @@
 import copy
 import importlib
 import json
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,11 @@ from longctx.config.sections.model import ModelSettings
 from longctx.errors import LongctxError, first_line, is_out_of_memory
 from longctx.rope.geometry import text_config
 from longctx.rope.rotary import Rotary
+from longctx.runtime import devices
+
+COLLECTED_FROM = 2e7
+"""Parameters. A dropped model of this size is worth a garbage collection before the next one is loaded."""
+_LOADED: "weakref.WeakSet[PreTrainedModel]" = weakref.WeakSet()
 
 
 @contextmanager
@@ -102,6 +108,8 @@ def new_model(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
 
 
 def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str, **options: Any) -> PreTrainedModel:
+    if len(_LOADED):
+        devices.release_memory()
     with explained(f"load the weights of {source}"):
         model, found = auto_class(config).from_pretrained(
             source, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
@@ -113,6 +121,8 @@ def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str, 
     for name, parameter in model.named_parameters():
         if parameter.numel() and not all(bound.isfinite() for bound in parameter.detach().aminmax()):
             raise LongctxError(f"{source} is damaged: {name} holds NaN or infinite weights.")
+    if parameter_counts(model)[0] >= COLLECTED_FROM:
+        _LOADED.add(model)
     return model
 
 

@@ -15,7 +15,6 @@ from longctx.model import build
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices
 
-_COLLECTED_FROM = 2e7
 _WIDENED_BELOW = 5e8
 """Parameters. A smaller model is held in fp32 on a CPU, where widening each matrix at each use slows decoding."""
 
@@ -70,8 +69,6 @@ def load(source: str, config: PreTrainedConfig, settings: RuntimeSettings) -> La
     """On this process's device."""
     gpu, computed = devices.on_gpu(), devices.precision(settings)
     parameters = 0 if gpu else build.parameter_counts(build.skeleton(config))[0]
-    if gpu or parameters >= _COLLECTED_FROM:
-        devices.release_memory()
     held = held_as(config, settings.model_copy(update={"precision": computed}), parameters, gpu)
     if held == "4bit":
         stock = _quantized(source, config, devices.DTYPES[computed])

@@ -84,7 +84,7 @@ class Heads:
         counts, width = (seen.query.shape[1], seen.key.shape[1]), seen.query.shape[-1]
         norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
         norms = [norm if getattr(norm, "weight", None) is not None else None for norm in norms]
-        names = [name for name, output in projected.items() if output.shape[-1] % width == 0]
+        names = [name for name, output in projected.items() if name[0] in "qk" and output.shape[-1] % width == 0]
         errors: dict[float, Self] = {}
         pairings: tuple[Pairing, ...] = ("halves", "neighbours", "none")
         for places, pairing in itertools.product(_places(names, *counts), pairings):

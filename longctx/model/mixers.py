@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from longctx.model.build import decoder_of
-from longctx.model.heads import Heads, Part, attention_of
+from longctx.model.heads import Heads, Part, attention_of, linear_layers
+
+Projections = list[dict[str, nn.Linear]]
 
 
 class Mixer(nn.Module):
@@ -57,26 +59,32 @@ class Mixers(nn.Module):
         super().__init__()
         self.each: Any = nn.ModuleList(map(Mixer, heads))
 
-    def _rows(self, model: PreTrainedModel, index: int, part: Part) -> list[Tensor]:
-        """Views of the part's weights, and of any bias, as [heads, width, inputs]."""
-        projection = getattr(attention_of(decoder_of(model).layers[index]), part.projection)
-        tensors = (tensor.data for tensor in (projection.weight, projection.bias) if tensor is not None)
-        return [tensor.view(len(tensor) // part.width, part.width, -1)[part.heads] for tensor in tensors]
-
     @torch.no_grad()
-    def continue_from(self, base: PreTrainedModel, merged: PreTrainedModel) -> None:
+    def continue_from(self, base: Projections, merged: Projections) -> None:
         """Take the matrices that an earlier stage merged into `base`."""
-        for index, mixer in enumerate(self.each):
+        for mixer, *layers in zip(self.each, base, merged, strict=True):
             for part, own in mixer.parts(mixer.matrices.data):
-                before, after = (torch.cat(self._rows(model, index, part), -1).double() for model in (base, merged))
+                before, after = (torch.cat(_rows(layer, part), -1).double() for layer in layers)
                 own += torch.linalg.solve(_steadied(before @ before.mT), before @ (after - before).mT).to(own)
 
     @torch.no_grad()
-    def merge_into(self, base: PreTrainedModel) -> None:
-        for index, mixer in enumerate(self.each):
+    def merge_into(self, base: Projections) -> None:
+        for mixer, layer in zip(self.each, base, strict=True):
             for part, own in mixer.parts(mixer.matrices.cpu()):
-                for rows in self._rows(base, index, part):
+                for rows in _rows(layer, part):
                     rows.copy_(own.mT @ rows.float())
+
+
+def projections(model: PreTrainedModel) -> Projections:
+    """Those that may give queries or keys."""
+    layers = (linear_layers(attention_of(layer)) for layer in decoder_of(model).layers)
+    return [{name: each for name, each in layer.items() if name[0] in "qk"} for layer in layers]
+
+
+def _rows(layer: dict[str, nn.Linear], part: Part) -> list[Tensor]:
+    """Views of the part's weights, and of any bias, as [heads, width, inputs]."""
+    tensors = (each.data for each in (layer[part.projection].weight, layer[part.projection].bias) if each is not None)
+    return [tensor.view(len(tensor) // part.width, part.width, -1)[part.heads] for tensor in tensors]
 
 
 def _steadied(gram: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Support by proof: a model runs on longctx's own path only where that gives stock transformers' logits."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -66,6 +65,8 @@ def _failure(model: "LanguageModel", path: Path, batch: Batch, expected: Tensor)
         return "it has sliding layers"
     try:
         model.take(path)
+        if model.stack:
+            model.stack.close_gaps = False
         last = torch.tensor([_TOKENS - 1], device=model.device)
         whole = model.logits(batch)
         if _differs(model, whole, expected) or _differs(model, model.logits(batch, last), expected[:, -1:]):
@@ -134,7 +135,7 @@ def unexportable(model: "LanguageModel", target: int, portable: bool) -> str | N
     installed = rotary.factors
     try:
         config = scaled_config(model.model.config, target, factors)
-        stock = type(rotary.stock)(text_config(type(config).from_dict(json.loads(config.to_json_string()))))
+        stock = type(rotary.stock)(text_config(type(config).from_dict(config.to_dict())))
         theirs = stock(x, positions, GLOBAL) if rotary.by_layer_type else stock(x, positions)
         rotary.install(factors)
         rotary.sequence_length = target

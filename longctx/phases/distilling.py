@@ -1,5 +1,6 @@
 """Distillation: the base as the teacher, the lessons and the mixers wired to `longctx.train`."""
 
+import copy
 import math
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from longctx.errors import LongctxError
 from longctx.evals import reading
 from longctx.model.attention import Unsupported
 from longctx.model.language import LanguageModel
+from longctx.model.mixers import projections
 from longctx.model.sample import continue_all
 from longctx.phases.base import Base
 from longctx.phases.workspace import Workspace
@@ -91,20 +93,21 @@ def objective_for(work: Workspace, model: LanguageModel, factors: RopeFactors, l
 def train(work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
     """One model is held at a time. The result keeps the base's own precision."""
     runtime, base = work.recipe.runtime, work.base
+    earlier = [copy.deepcopy(projections(each.weights())) for each in (base, parent) if parent.digest != base.digest]
     model = base.load(runtime)
     objective = objective_for(
         work, model, factors, lessons_for(work, base.manifest.window, window, _samples(work, model))
     )
     mixers = objective.module
-    if parent.digest != base.digest:
-        mixers.continue_from(base.weights(), parent.weights())
+    if earlier:
+        mixers.continue_from(*earlier)
         objective.fresh = False
+    del earlier
     console.say(f"{work.stage}: distilling into the queries and keys for up to {len(objective):,} steps")
     optimise(objective, work.settings.train, runtime, work.folder / STATE, work.metrics, work.recipe.seed)
     for mixer in mixers.each:
         mixer.heads = mixer.heads.without_modules()
     del objective, model
-    devices.release_memory()
     merged = base.weights()
-    mixers.merge_into(merged)
+    mixers.merge_into(projections(merged))
     return merged

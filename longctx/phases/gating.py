@@ -75,6 +75,8 @@ def _notes(work: Workspace, suite: Suite, results: list[dict[str, Any]], min_acc
         notes.append("The model was trained on retrieval examples in this wording, with other keys and text.")
     if work.settings.train.objective == "distil" and work.settings.train.distil.drills:
         notes.append("The model was trained on recall drills, in wordings that no gate uses.")
+    if work.recipe.runtime.frozen_weights == "4bit":
+        notes.append("The gates ran on 4-bit weights. The checkpoint and its exports hold the base's own precision.")
     if weakenings := _weakenings(work.settings, suite, results, min_accuracy):
         notes.append(f"The gate of {work.stage} was weaker than the standard: {'; '.join(weakenings)}.")
     base = Verdict.read(work.folder.parent / PRETRAIN.name) if work.stage != PRETRAIN else None

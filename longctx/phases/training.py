@@ -14,7 +14,7 @@ from longctx.data.corpus import Corpus
 from longctx.data.mixture import Mixture
 from longctx.errors import LongctxError
 from longctx.evals import intervals
-from longctx.model import build
+from longctx.model import build, frozen
 from longctx.model.language import LanguageModel, Scores
 from longctx.phases.base import Base
 from longctx.phases.workspace import Workspace
@@ -83,6 +83,14 @@ def validator(text: list[Batch], needles: list[Batch], max_tokens: int) -> Valid
     return validate
 
 
+def start_from(work: Workspace, parent: Checkpoint) -> PreTrainedModel:
+    """In fp32, but for the frozen base of a LoRA. FSDP wants one type in each layer, so there it is fp32 too."""
+    runtime, count = work.recipe.runtime, build.parameter_counts(build.skeleton(parent.config))[0]
+    narrow = frozen.held_as(parent.config, runtime, count, devices.on_gpu()) in ("bf16", "4bit")
+    adapts = work.settings.train.lora_rank and not devices.shards_weights()
+    return parent.weights(torch.bfloat16 if narrow and adapts else torch.float32)
+
+
 def fit(
     work: Workspace,
     start: Callable[[], PreTrainedModel],
@@ -90,7 +98,7 @@ def fit(
     factors: RopeFactors | None = None,
     chat_validation: Corpus | Conversations | None = None,
 ) -> PreTrainedModel:
-    """Train the fp32 model that `start` builds, under `factors`, and return it with any adapters merged."""
+    """Train the model that `start` builds, under `factors`, and return it with any adapters merged."""
     settings, runtime, seed = mixture.settings, work.recipe.runtime, work.recipe.seed
     turn_tokens = mixture.whole.tokens_among(work.tokenizer.added_tokens_decoder) if mixture.whole else []
     stock = start()
@@ -99,7 +107,9 @@ def fit(
         f"{work.stage}: training {total:,} parameters ({inner:,} without embeddings) for {len(mixture):,} steps of "
         f"up to {mixture.slot_tokens * settings.batch_rows:,} tokens on {mixture.window_kind} windows"
     )
-    model = LanguageModel(stock, runtime)
+    if stock.dtype != torch.float32 and not devices.on_gpu():
+        frozen.compute_in_float32(stock)
+    model = LanguageModel(stock.to(devices.device()) if stock.dtype != torch.float32 else stock, runtime)
     adapters = choose_trainable(stock, settings, seed, turn_tokens)
     if factors:
         model.install(factors)
@@ -112,7 +122,7 @@ def fit(
         stock = start()
         adapters = choose_trainable(stock, settings, seed, turn_tokens)
         for name, tensor in stock.state_dict().items():
-            whole = gathered[f"model.{name}"] if processes.is_main() else tensor
+            whole = gathered.get(f"model.{name}", tensor) if processes.is_main() else tensor
             tensor.copy_(broadcast(whole.to(devices.device(), tensor.dtype)))
     stock.zero_grad()
     return merged(stock, adapters).to(torch.device("cpu"))
@@ -125,4 +135,4 @@ def check(work: Workspace, base: Base, window: int) -> None:
 
 def train(work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
     mixture = mixture_for(work, work.settings.train, work.settings.gate, parent.manifest.base_window, window)
-    return fit(work, lambda: parent.weights(torch.float32), mixture, factors)
+    return fit(work, lambda: start_from(work, parent), mixture, factors)

@@ -51,6 +51,7 @@ class Rotary(nn.Module):
         self.geometry = geometry
         self.layout = layout or Layout((*range(geometry.pairs),) * 2)
         vars(self)["stock"] = stock
+        self.config = getattr(stock, "config", None)  # some families read it from here
         self.by_layer_type = stock is not None and _by_layer_type(stock)
         """Other kinds of layer have a RoPE of their own, which factors leave alone."""
         self.sequence_length = 0

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from longctx import files, stages
+from longctx.config import tables
 from longctx.config.stage import PRETRAIN, RECOVER, Stage, stages_of
 from longctx.data import survey
 from longctx.data.corpus import Corpus
@@ -133,8 +134,17 @@ class Job:
                 check_extension(self.base.config, self.base.window, stage.target)
         if RECOVER in pending and window == self.base.original_window:
             raise LongctxError("There is nothing to recover yet. Extend first: longctx run-stage extend --target N")
-        self.plan = planning.estimate(self.request.recipe, self.base.config, pending, window)
+        recipe, fixed = self.request.recipe, tables.flatten(self.request.overrides)
+        self.plan = planning.estimate(recipe, self.base.config, pending, window, fixed=fixed)
         planning.refuse_hopeless(self.plan)
+        if not recipe.runtime.ignore_plan:
+            # What a stage has already written needs no more room.
+            held = sum(files.size(self.folder.of(stage)) for stage in pending if self.folder.of(stage).exists())
+            planning.refuse_unfit(
+                replace(self.plan, disk_gib=self.plan.disk_gib - held / devices.GIB), self.folder.path
+            )
+        self.request = self.request.with_override(self.plan.chosen)
+        self.base = replace(self.base, recipe=self.request.recipe)
         self.base, self.request = proving.prove(self.base, self.request, pending)
         for stage in pending:
             stages.code_of(stage).check(self._workspace(stage), self.base, stage.target or window)
@@ -214,6 +224,9 @@ class Job:
         chosen = sorted({*chosen, *(s for s in changed if s < chosen[-1] and self._outdated_phase(s, changed))})
         if pending := self._pending(chosen, changed):
             self._check(pending, window)
+            changed = self._changed()  # the check may have fitted the settings to the model and the device
+        retargeted = self.budgeted and self.folder.remembered().get("stages") != [stage.name for stage in self.stages]
+        self.budgeted = None if retargeted else self.budgeted
         if self.request.recipe.minutes != self.budgeted:
             self._divide_budget()
             changed = self._changed()

@@ -1,9 +1,11 @@
-"""Each stage's memory and compute from the model's config alone, and what would make it fit."""
+"""Each stage's memory, disk and time from the model's config alone, and what would make it fit."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import shutil
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -12,6 +14,7 @@ from longctx.config import recipes, tables
 from longctx.config.schema import Recipe
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.stage import PRETRAIN, Stage
+from longctx.config.suites import load_suite
 from longctx.errors import LongctxError, is_out_of_memory
 from longctx.model.budget import Budget, Hardware, Phase
 from longctx.runner.request import Request
@@ -31,6 +34,13 @@ class Plan:
     advice: list[str] = field(default_factory=list)
     savings: list[str] = field(default_factory=list)
     """Every `--set` that would lower the peak."""
+    host_gib: float = 0
+    disk_gib: float = 0
+    """The run folder, with its snapshots. An export and the tokenized text come on top."""
+    minutes: float = 0
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """The settings by which the `distil` recipe fits itself to the device."""
+    notes: list[str] = field(default_factory=list)
 
     @property
     def peak_gib(self) -> float:
@@ -48,6 +58,8 @@ class Plan:
         ]
         worst = max(rows, key=lambda row: row["peak_gib"])
         summary = {"fits": self.fits, "peak_gib": worst["peak_gib"], "parts": worst["parts"], "advice": self.advice}
+        summary |= {name: round(getattr(self, name), 3) for name in ("host_gib", "disk_gib", "minutes")}
+        summary |= {"chosen": self.chosen, "notes": self.notes}
         return summary | {"memory_gib": round(self.memory_gib, 2), "estimate": True, "stages": rows}
 
     def describe(self) -> str:
@@ -59,29 +71,72 @@ class Plan:
             cells = "".join(f"{phase.parts[name] / GIB:>{len(name) + 2}.2f}" for name in parts)
             lines.append(f"{stage + ' ' + phase.name:<23}{cells}{phase.peak / GIB:>8.2f}{phase.flops / 1e12:>9.3g}")
         verb = "fits" if self.fits else "does not fit"
-        return "\n".join(
-            [*lines, f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.", *self.advice]
+        lines.append(f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.")
+        lines.append(
+            f"It takes about {self.host_gib:.1f} GiB of host memory, {self.disk_gib:.1f} GiB of disk before any "
+            f"export, and {self.minutes:,.0f} minutes."
         )
+        return "\n".join([*lines, *self.notes, *self.advice])
+
+
+def _trains(stage: Stage, recipe: Recipe) -> bool:
+    return recipe.model.pretrains if stage == PRETRAIN else getattr(stage.settings(recipe), "finetune", True)
 
 
 def _phases(recipe: Recipe, budget: Budget, stages: Sequence[Stage], window: int) -> Iterator[tuple[str, Phase]]:
-    budget, base_window = replace(budget, runtime=recipe.runtime), budget.base_window(recipe.model.window)
+    base_window = budget.base_window(recipe.model.window)
     for stage in stages:
         first = stage == PRETRAIN
         length = stage.target or (base_window if first else window)
         settings = stage.settings(recipe)
         if "search" in stage.phases and getattr(settings, "short_set", True):
             yield stage.name, budget.search(settings.search, stage.target or base_window)
-        if recipe.model.pretrains if first else getattr(settings, "finetune", True):
+        if first and not recipe.model.pretrains:
+            yield stage.name, budget.rewriting()
+        if _trains(stage, recipe):
             span = None if first else length
             yield stage.name, budget.training(settings.train, base_window, span, recipe.data.train_tokens)
-        yield stage.name, budget.gate(length, settings.gate.trials or 20)
+        gate = settings.gate
+        readings = max(gate.recall.texts * gate.recall.enabled, gate.far_loss.texts * gate.far_loss.enabled)
+        yield stage.name, budget.gate(length, (gate.trials or load_suite(gate.suite).trials_at(length)) + readings)
 
 
-def _remedies(stages: Sequence[Stage], hardware: Hardware) -> list[dict[str, Any]]:
+def _plan(recipe: Recipe, budget: Budget, stages: Sequence[Stage], window: int) -> Plan:
+    budget = replace(budget, runtime=recipe.runtime)
+    hardware, phases = budget.hardware, list(_phases(recipe, budget, stages, window))
+    sizes = [budget.stored_bytes]
+    for stage in stages:
+        sizes.append(budget.trained_bytes(stage.settings(recipe).train) if _trains(stage, recipe) else sizes[-1])
+    disk = sum(sizes[1:]) + sum(phase.disk for _, phase in phases)
+    host = max(budget.rewriting().host, *(phase.host if hardware.gpu else phase.peak for _, phase in phases))
+    minutes = recipe.minutes or sum(phase.flops for _, phase in phases) / hardware.flops / hardware.shards / 60
+    plan = Plan(hardware.memory / GIB, phases, host_gib=host / GIB, disk_gib=disk / GIB, minutes=minutes)
+    if not _distils(recipe, stages):
+        return plan
+    trained = f"distil trains {budget.mixer_parameters():,} parameters that mix each head's queries and keys"
+    return replace(
+        plan, notes=[f"{trained}. The frozen weights are held in {budget.held_as}, and are the teacher too."]
+    )
+
+
+def _distils(recipe: Recipe, stages: Sequence[Stage]) -> bool:
+    return any(_trains(stage, recipe) and stage.settings(recipe).train.objective == "distil" for stage in stages)
+
+
+def _remedies(recipe: Recipe, stages: Sequence[Stage], hardware: Hardware) -> list[dict[str, Any]]:
     """Those that leave the result as it is come first."""
     kinds = list(dict.fromkeys(stage.kind for stage in stages))
     offloads = [{"runtime.offload_cache": True}, {"runtime.offload_activations": True}] if hardware.gpu else []
+    if _distils(recipe, stages):
+        distilling = [stage.kind for stage in stages if stage.settings(recipe).train.objective == "distil"]
+        fewer = {"text_rows": 6, "drill_rows": 12, "round_steps": 50}
+        return [
+            {"runtime.checkpointing": True},
+            *offloads[:1],
+            {f"{kind}.train.distil.{key}": value for kind in distilling for key, value in fewer.items()},
+            {"runtime.frozen_weights": "bf16"},
+            {"runtime.frozen_weights": "4bit"},
+        ]
     return [
         {"runtime.checkpointing": True},
         {"runtime.micro_batch_tokens": 512},
@@ -98,21 +153,26 @@ def _flags(changes: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def estimate(
-    recipe: Recipe, config: PreTrainedConfig, stages: Sequence[Stage], window: int, hardware: Hardware | None = None
+    recipe: Recipe,
+    config: PreTrainedConfig,
+    stages: Sequence[Stage],
+    window: int,
+    hardware: Hardware | None = None,
+    fixed: Collection[str] = (),
 ) -> Plan:
+    """The `fixed` keys are the user's own, and are never changed."""
     hardware = hardware or Hardware.here(recipe.runtime)
     budget = Budget.of(config, recipe.runtime, hardware)
 
     def under(changes: Sequence[dict[str, Any]]) -> Plan:
         table = functools.reduce(recipes.apply_overrides, changes, recipe.model_dump(exclude_unset=True))
-        return Plan(
-            hardware.memory / GIB, list(_phases(tables.validate(Recipe, table, "Recipe"), budget, stages, window))
-        )
+        return _plan(tables.validate(Recipe, table, "Recipe"), budget, stages, window)
 
     def total(plan: Plan) -> float:
         return sum(phase.peak for _, phase in plan.phases)
 
-    plan, remedies = under([]), _remedies(stages, hardware)
+    plan, remedies = under([]), _remedies(recipe, stages, hardware)
+    remedies = [change for change in remedies if not set(change) & set(fixed)]
     plan = replace(plan, savings=_flags([change for change in remedies if total(under([change])) < total(plan)]))
     if plan.fits:
         return plan
@@ -124,6 +184,10 @@ def estimate(
     for change in reversed(remedies.copy()):  # drop each that is not needed, the most intrusive first
         if under([other for other in remedies if other is not change]).fits:
             remedies.remove(change)
+    if _distils(recipe, stages):
+        plan = under(remedies)
+        chosen = {key: value for change in remedies for key, value in change.items()}
+        return replace(plan, chosen=chosen, notes=[*plan.notes, f"To fit, it takes: {' '.join(_flags([chosen]))}"])
     advice = f"By the same estimate it fits, at {under(remedies).peak_gib:.1f} GiB, with: {' '.join(_flags(remedies))}"
     return replace(plan, advice=[advice])
 
@@ -152,6 +216,21 @@ def refuse_hopeless(plan: Plan) -> None:
             f"This needs about {plan.peak_gib:,.0f} GiB, over the limit of {_HOPELESS} times the {plan.memory_gib:.0f} "
             f"that there are. {' '.join(plan.advice)}"
         )
+
+
+def refuse_unfit(plan: Plan, folder: Path) -> None:
+    place = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    needs = {
+        "of memory on the device": (plan.peak_gib, plan.memory_gib),
+        "of host memory": (plan.host_gib, devices.host_memory() / GIB),
+        f"of disk in {place}": (plan.disk_gib, shutil.disk_usage(place).free / GIB),
+    }
+    for what, (needed, there) in needs.items():
+        if needed > there:
+            raise LongctxError(
+                f"This needs about {needed:,.1f} GiB {what}, and there are {there:,.1f}. {' '.join(plan.advice)} "
+                "To start anyway: --set runtime.ignore_plan=true"
+            )
 
 
 def refuse_stray_targets(request: Request, known: Sequence[Stage]) -> None:

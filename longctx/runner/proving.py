@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from longctx.config.stage import Stage
+from longctx.export.gguf_families import outlook
 from longctx.phases.base import Base, check_extension
 from longctx.runner.request import Request
 from longctx.runtime import console
@@ -20,6 +21,8 @@ def prove(base: Base, request: Request, stages: Sequence[Stage]) -> tuple[Base, 
         return base, request
     base = base.proven(base.load(), targets)
     console.say(base.spec.describe())
+    for target, portable in list(targets.items())[-1:]:
+        console.say(outlook(base.config, target, portable))
     if base.spec.path == "stock":
         request = request.without_weighted_skips(base.spec.reason)
     return replace(base, recipe=request.recipe), request

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState
 
 from longctx.config.sections.runtime import RuntimeSettings
@@ -86,14 +86,13 @@ def check(settings: RuntimeSettings) -> str:
         "runtime.offload_activations": settings.offload_activations,
         "runtime.offload_cache": settings.offload_cache,
         "runtime.pin_memory": settings.pin_memory,
-        "FSDP": shards_weights(),
         "Context parallelism": context_parallel_size() > 1,
     }
     for name, asked in needs_gpu.items():
         if asked and not on_gpu():
             raise LongctxError(f"{name} needs a CUDA device, and this process has none. Turn it off to use the CPU.")
-    fsdp2 = needs_gpu["FSDP"] and os.environ.get("FSDP_VERSION") == "2"
-    if (needs_gpu["FSDP"] or needs_gpu["Context parallelism"]) and not (fsdp2 and processes.count() > 1):
+    fsdp2 = shards_weights() and os.environ.get("FSDP_VERSION") == "2"
+    if (shards_weights() or needs_gpu["Context parallelism"]) and not (fsdp2 and processes.count() > 1):
         raise LongctxError("Sharding and context parallelism need FSDP version 2 and several processes. See launch/.")
     if os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true":
         raise LongctxError("DeepSpeed is not supported. Launch with DDP or FSDP2; see launch/.")
@@ -114,8 +113,12 @@ def context_parallel_size() -> int:
 
 def new_accelerator(settings: RuntimeSettings, **options: Any) -> Accelerator:
     """An Accelerator with nothing prepared. Each phase has its own, so its snapshots hold only its own state."""
-    # The precision lives in a process-wide singleton, and a program may run recipes that differ in it.
+    # These are the only private names of Accelerate that longctx uses. The precision lives in a process-wide
+    # singleton, and a program may run recipes that differ in it.
     AcceleratorState._reset_state()
+    if shards_weights():
+        # Accelerate turns FSDP on only from this type, which the phase before has overwritten. It serves gloo too.
+        processes.state()._shared_state["distributed_type"] = DistributedType.MULTI_GPU
     mixed = precision(settings).replace("fp32", "no")
     return Accelerator(cpu=not on_gpu(), mixed_precision=mixed, **options)
 
@@ -125,9 +128,20 @@ def total_memory() -> int:
     """Bytes on this process's device, within a container's limit."""
     if on_gpu():
         return int(torch.cuda.get_device_properties(device()).total_memory)
+    return host_memory()
+
+
+def host_memory() -> int:
     cgroup = Path("/sys/fs/cgroup/memory.max")
     limit = cgroup.read_text().strip() if cgroup.exists() else "max"
     return int(min(psutil.virtual_memory().total, float("inf") if limit == "max" else int(limit)))
+
+
+@functools.cache
+def cpu_flops() -> float:
+    """Of a large matrix product, each second."""
+    matrix = torch.ones(1024, 1024, dtype=DTYPES["fp32"])
+    return 2 * 1024**3 / min(timeit.repeat(functools.partial(torch.mm, matrix, matrix), number=1, repeat=2))
 
 
 def peak_memory() -> int:

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from longctx import files
 from longctx.data import survey
 from longctx.data.chat import turn_ender
@@ -71,7 +69,7 @@ def run(work: Workspace, parent: Checkpoint) -> Verdict:
     work, before = _with_template(work), parent.manifest
     mixture, held_out = _mixture(work, before.base_window, before.window)
     if not work.has_checkpoint:
-        model = training.fit(work, lambda: parent.weights(torch.float32), mixture, before.factors, held_out)
+        model = training.fit(work, lambda: training.start_from(work, parent), mixture, before.factors, held_out)
         # The short set was searched for the weights as they were, so it is not carried over.
         work.save(model, work.manifest(parent, mixture.short_share < 1, short_factors=None))
         del model

@@ -26,6 +26,9 @@ from longctx.store.lineage import former_settings
 from longctx.store.side_files import copy_side_files
 from longctx.store.verdict import Verdict
 
+SHARD_BYTES = 2**30
+"""Writing a shard takes a copy of it."""
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -173,7 +176,7 @@ def save_checkpoint(
     """`model.config` states the base's RoPE; the saved config has the factors composed in."""
     with files.atomic(folder) as partial, build.explained(f"write {folder}"):
         fit_generation(model, tokenizer, manifest)
-        model.save_pretrained(partial)
+        model.save_pretrained(partial, max_shard_size=SHARD_BYTES)
         tokenizer.model_max_length = manifest.window
         tokenizer.save_pretrained(partial)
         copy_side_files(tokenizer.name_or_path, manifest.parent, partial)

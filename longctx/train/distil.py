@@ -196,7 +196,10 @@ class Distillation:
         if pool.drills:
             recording = pool.drills[number % len(pool.drills)]
             exercise = lessons.answering(recording.row, rng)
-            sums += [0, *self.drill(recording, exercise, own.drill_weight * weight), recording.row.length]
+            transfer = own.answer_weight and own.answer_weight * self.transfer(
+                recording, exercise, own.answer_weight * weight
+            )
+            sums += [transfer, *self.drill(recording, exercise, own.drill_weight * weight), recording.row.length]
         return sums
 
     def gradient(self, accelerator: Accelerator, _prepared: Any, step: int) -> dict[str, float]:

@@ -40,6 +40,21 @@ class Objective(Protocol):
         """Figures that include `validation_loss`, or none."""
 
 
+def _keep_only_what_trains(model: torch.nn.Module) -> None:
+    """From now on its state, and so each snapshot, leaves out the frozen weights. The parent checkpoint has those."""
+    frozen = {name for name, each in model.named_parameters(remove_duplicate=False) if not each.requires_grad}
+
+    def drop(_model: Any, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+        for name in frozen:
+            state.pop(prefix + name, None)
+
+    def forgive(_model: Any, found: Any) -> None:
+        found.missing_keys[:] = [name for name in found.missing_keys if name.removeprefix("module.") not in frozen]
+
+    model.register_state_dict_post_hook(drop)
+    model.register_load_state_dict_post_hook(forgive)
+
+
 def optimise(
     objective: Objective,
     settings: TrainSettings,
@@ -57,6 +72,7 @@ def optimise(
     if not accelerator.is_fsdp2:
         model.to(accelerator.device)
     prepared, optimizer = accelerator.prepare(model.train(), objective.optimizer())
+    _keep_only_what_trains(model)
 
     with Snapshots(folder, "train", accelerator, runtime).resumed() as snapshots:
         progress = snapshots.progress

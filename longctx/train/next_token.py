@@ -83,5 +83,5 @@ def train(
         for layer in surgery.layer_list(model.model)[1]:
             layer.compile()
     objective = NextToken(model, steps, settings, validate)
-    idle_experts = model.stack is None
+    idle_experts = model.stack is None or any("expert" in name for name, _ in model.named_parameters())
     return optimise(objective, settings, model.settings, folder, metrics, seed, unused_parameters=idle_experts)

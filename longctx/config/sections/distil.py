@@ -12,6 +12,8 @@ class DistilSettings(Settings):
     """Named facts in a recall drill. With 0 there are no drills."""
     drill_weight: Weight = 0.004
     """The weight of an answer's loss, beside the attention transfer."""
+    answer_weight: Weight = 0.5
+    """The weight of attention transfer on a drill's answers."""
     drill_from: Fraction = 0.4
     """Drills leave this share of the layers, the lowest ones, alone."""
     long_weight: Weight = 1.0
