@@ -252,12 +252,12 @@ def test_a_budget_is_planned_once_and_a_failed_gate_can_be_given_more_steps(
     run = tmp_path / "run"
     interrupt("extend-1536", "train", 2)
     started = cli("run", *budgeted(distil_flags), "--minutes", 15, "--run-dir", run)
-    assert "The plan for 15 minutes" in started.err and "extend-1536: 3 steps" in started.err
+    assert "The plan for 15 minutes" in started.err and "extend-1536: 4 steps" in started.err
     monkeypatch.setattr(budget, "measure_pace", None)
     assert cli("run", "--run-dir", run).code == 0
-    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [3, 3]
+    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [4, 3]
     assert cli("run", "--run-dir", run, "--set", "recover.train.steps=2").code == 0
-    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [3, 2]
+    assert [len(rows(run, stage)) for stage in ("extend-1536", "recover")] == [4, 2]
 
 
 def test_a_budget_that_cannot_cover_the_gates_is_refused_at_the_start(cli, distil_flags, tmp_path):

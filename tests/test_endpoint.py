@@ -117,6 +117,8 @@ def test_a_real_engine_reads_whole_prompts_and_renders_the_chat_template(tmp_pat
         pytest.skip(f"{name} is not on PATH; conda-forge has a build of it")
     monkeypatch.setenv("LONGCTX_API_KEY", KEY)
     tokenizer, base = templated(tokenizer), stock(hidden_size=128, vocab_size=403, max_position_embeddings=128)
+    # llama-server refuses an answer that is not UTF-8, so only letters can come out.
+    base.lm_head.weight.data[[not tokenizer.decode([token]).isalpha() for token in range(403)]] = 0
     folder = checkpoint_of(tmp_path / "ckpt", base, tokenizer, ramp(base))
     longctx.export_checkpoint(folder, tmp_path / "out", "ollama")
     turns = [{"role": role, "content": "the ship"} for role in ("system", "user", "assistant", "user")]

@@ -23,6 +23,15 @@ _OLDER_KEYS = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gpt_neox", "gemma3
 """The families whose RoPE is known in transformers 4's keys. Others keep those of transformers 5."""
 
 
+def _scale_for_vllm(scaling: dict[str, Any]) -> None:
+    """Add the keys that vLLM reads. It ignores `attention_factor`."""
+    if scale := scaling.get("attention_factor"):
+        if scaling["rope_type"] == "longrope":
+            scaling |= dict.fromkeys(("short_mscale", "long_mscale"), scale)
+        else:
+            scaling["attn_factor"] = scale / yarn_scale(scaling["factor"])
+
+
 def _portable_rope(config: dict[str, Any]) -> dict[str, Any]:
     """RoPE in the older keys, which every reader accepts. transformers 4 would ignore `rope_parameters`."""
     parameters = config.pop("rope_parameters", None)
@@ -37,9 +46,6 @@ def _portable_rope(config: dict[str, Any]) -> dict[str, Any]:
         config["partial_rotary_factor"] = share
     if config["model_type"] == "gpt_neox":
         config |= {"rotary_emb_base": config["rope_theta"], "rotary_pct": share or 1.0}
-    if scaling["rope_type"] == "yarn" and scaling.get("attention_factor"):
-        # vLLM multiplies YaRN's usual scale by this, and ignores `attention_factor`.
-        scaling["attn_factor"] = scaling["attention_factor"] / yarn_scale(scaling["factor"])
     return config | {"rope_scaling": None if scaling["rope_type"] == "default" else scaling}
 
 
@@ -72,6 +78,9 @@ def write_config(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, two_s
     if config.pop("auto_map", None) and not type(model).__module__.startswith("transformers.models"):
         raise LongctxError(f"{checkpoint.source} needs custom code, and an export carries none.")
     text = config.get("text_config") or config
+    parameters = text.get("rope_parameters") or {}
+    if manifest.factors:
+        _scale_for_vllm(parameters.get(rope.GLOBAL, parameters))
     if text.get("model_type") in _OLDER_KEYS:
         text |= _portable_rope(text)
     folds = fold and manifest.factors and not manifest.factors.portable and config["model_type"] == "phi3"

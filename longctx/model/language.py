@@ -62,7 +62,8 @@ class LanguageModel(nn.Module):
         self.spec = ModelSpec.of(self.config)
         self.stack: Stack | None = None
         self.rotary: Rotary
-        # A model that was taken over before still names longctx's attention.
+        # A model that was taken over before still has longctx's rotary embedding and attention.
+        self._restore_rotary()
         self._stock_attention = vars(model).setdefault("_stock_attention", self.config._attn_implementation)
         self.config._attn_implementation = self._stock_attention
         self._head_scale = self._plain_heads_scale()
@@ -72,7 +73,7 @@ class LanguageModel(nn.Module):
                 self.spec = replace(self.spec, reason=reason)
             except Unsupported as error:
                 path, self.spec = "stock", replace(self.spec, refusal=str(error))
-                self._put_rotary(vars(self).get("rotary") and self.rotary.stock)
+                self._restore_rotary()
             self.take(path)
         if self.settings.mlp_tile and self.stack is None:
             raise LongctxError(f"runtime.mlp_tile is not available for {self.config.model_type} models.")
@@ -89,20 +90,22 @@ class LanguageModel(nn.Module):
         """The module that holds the language model's layers."""
         return decoder_of(self.model)
 
-    def _put_rotary(self, rotary: nn.Module | None) -> None:
-        for parent, name in rotary_places(self.decoder) if rotary else ():
-            setattr(parent, name, rotary)
+    def _restore_rotary(self) -> None:
+        for parent, name in rotary_places(self.decoder):
+            if isinstance(rotary := getattr(parent, name), Rotary):
+                setattr(parent, name, rotary.stock)
 
     def replace_rotary(self) -> None:
-        geometry, stocks = geometry_of(self.config), [getattr(*place) for place in rotary_places(self.decoder)]
-        stocks = [each.stock if isinstance(each, Rotary) else each for each in stocks]
+        geometry, places = geometry_of(self.config), rotary_places(self.decoder)
+        stocks = [getattr(*place) for place in places]
         if not stocks:
             raise Unsupported("it has no rotary embedding module for factors to go into")
         layouts = {Layout.of(each, geometry) for each in stocks}
         if None in layouts or len(layouts) > 1:
             raise Unsupported("its rotary embedding does not turn at the frequencies that its config states")
         vars(self)["rotary"] = Rotary(geometry, layouts.pop(), stocks[0])
-        self._put_rotary(self.rotary)
+        for parent, name in places:
+            setattr(parent, name, self.rotary)
 
     def take(self, path: Path) -> None:
         """Run by this path from now on."""

@@ -144,8 +144,6 @@ def _scaling(geometry: Geometry, target: int, long: RopeFactors, short: RopeFact
         "factor": target / geometry.switch,
         "attention_factor": scale,
         "original_max_position_embeddings": geometry.switch,
-        # vLLM and Phi's mixture of experts read these two, and ignore `attention_factor`.
-        **dict.fromkeys(("short_mscale", "long_mscale"), scale),
     }
 
 
@@ -157,6 +155,8 @@ def scaled_config(
     parameters = {key: value for key, value in stated.items() if key not in _SCALING_KEYS}
     parameters.pop("original_max_position_embeddings", None)
     parameters |= _scaling(geometry, target, long, short)
+    if "long_mscale" in stated:  # Phi's mixture of experts reads these, and ignores `attention_factor`
+        parameters |= dict.fromkeys(("short_mscale", "long_mscale"), geometry.base_scale * long.attention_scale)
     # Some families' attention reads these keys as well, to scale its logits. There they stay as they were.
     if stated.get("mscale_all_dim") and parameters["rope_type"] == "longrope":
         parameters["factor"] = stated.get("factor", 1.0) if stated["rope_type"] != "default" else 1.0
