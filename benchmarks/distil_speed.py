@@ -25,6 +25,7 @@ from longctx.phases.workspace import Workspace
 from longctx.rope.baselines import smooth_ramp
 from longctx.rope.geometry import scaled_config
 from longctx.runtime import devices
+from longctx.train.distil import DRILLS_A_STEP
 
 
 def stock_inputs(row: Batch, placing: Placing, length: int) -> dict:
@@ -64,13 +65,15 @@ def stock_transfer(student: PreTrainedModel, teacher: PreTrainedModel, row: Batc
 def stock_step(student: PreTrainedModel, teacher: PreTrainedModel, lessons: Lessons, step: int) -> int:
     """Returns the tokens that it read."""
     rng, row, drill = np.random.default_rng(step), lessons.text_row(step, True)[0], lessons.drill_row(step, True)[0]
-    exercises = [(row, lessons.exercise(row, kind, rng)) for kind in KINDS] + [(drill, lessons.answering(drill, rng))]
+    exercises = [(row, lessons.exercise(row, kind, rng)) for kind in KINDS]
     for each in exercises:
         stock_transfer(student, teacher, *each)
-    queries, placing = exercises[-1][1].queries, exercises[-1][1].student
-    logits = student(**stock_inputs(drill, placing, drill.length), logits_to_keep=queries, use_cache=False).logits
-    F.cross_entropy(logits[0], drill.ids[0, queries + 1].to(logits.device)).backward()
-    return sum(len(exercise.student.positions) for _, exercise in exercises)
+    drills = [(drill, lessons.answering(drill, rng)) for _ in range(DRILLS_A_STEP)]
+    for _, asked in drills:
+        inputs = stock_inputs(drill, asked.student, drill.length)
+        logits = student(**inputs, logits_to_keep=asked.queries, use_cache=False).logits
+        F.cross_entropy(logits[0], drill.ids[0, asked.queries + 1].to(logits.device)).backward()
+    return sum(len(exercise.student.positions) for _, exercise in exercises + drills)
 
 
 def distil_table(name: str, steps: int) -> None:

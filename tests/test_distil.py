@@ -10,7 +10,19 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import LAYERWISE, TEMPLATE, ours, outcome, ramp, rows, stock, stock_scaled, tokens, two_processes
+from support import (
+    LAYERWISE,
+    TEMPLATE,
+    gradients,
+    ours,
+    outcome,
+    ramp,
+    rows,
+    stock,
+    stock_scaled,
+    tokens,
+    two_processes,
+)
 from torch.testing import assert_close
 
 import longctx
@@ -125,11 +137,26 @@ def test_drills_train_the_upper_layers_alone_and_lower_their_loss(tmp_path, book
         [],
     )
     for _ in range(5):
-        losses.append(objective.drill(recording, exercise, 1)[0])
+        drilled = objective.drill(recording, exercise, 1)
+        losses.append(drilled.loss)
+        for matrices, gradient in drilled.gradients:
+            matrices.grad = gradient
         optimizer.step()
         optimizer.zero_grad()
     assert losses[-1] < losses[0] - 0.1
     assert [torch.equal(mixer.matrices, mixer.anchor) for mixer in objective.module.each] == [True, False]
+
+
+def test_two_threads_take_the_step_that_one_does(tmp_path, books, tokenizer):
+    found, usual = [], torch.get_num_threads()
+    for threads in (1, 2, 2):
+        torch.set_num_threads(threads)
+        objective = objective_of(tmp_path, books, tokenizer, ours(wide()), ramp(wide()))
+        objective.practise(objective.recorded(objective.lessons, range(1), range(2), True), objective.lessons, 0, 1)
+        found.append(gradients(objective.module))
+        assert torch.get_num_threads() == threads
+    torch.set_num_threads(usual)
+    assert torch.equal(found[1], found[2]) and torch.allclose(found[0], found[1], atol=1e-5)
 
 
 def test_a_question_sees_its_fact_and_no_other_question(tmp_path, books, tokenizer):

@@ -127,6 +127,6 @@ def test_chat_data_is_read_from_its_column_and_only_answers_are_scored(splits, t
     (tmp_path / "template").write_text(TEMPLATE)
     chat = {"data": f"{tmp_path}/chat.jsonl", "column": "turns", "chat_template": f"{tmp_path}/template"}
     recipe = Recipe(finetune=chat | {"train": {"needle_share": 0.5, "batch_rows": 2}})
-    long, short = finetune._mixture(Workspace(Stage("finetune"), tmp_path, recipe, splits), 128, 200)[0]
+    long, *short = finetune._mixture(Workspace(Stage("finetune"), tmp_path, recipe, splits), 128, 200)[0][0]
     assert torch.equal(long.weights > 0, long.answer)
-    assert set(splits.tokenizer.decode(short.ids[short.weights > 0]).split("<|endoftext|>")[1:-1]) == {"sea"}
+    assert {splits.tokenizer.decode(row.ids[row.weights > 0]) for row in short} == {"sea<|endoftext|>"}

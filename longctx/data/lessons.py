@@ -21,7 +21,6 @@ _REPEATED_HAYSTACK = 0.15
 _FACT_AT_THE_START = 0.25
 _IN_CHAT = 0.5
 _PIECES = 5
-_HINT = 1.0
 _GOLDEN = 0.618034
 _QUERIES = 1 / 8
 _ASKING = 1 / 4
@@ -119,10 +118,7 @@ class Lessons:
     def answering(self, row: Batch, rng: np.random.Generator) -> Exercise:
         """A drill's row at new distances. Its queries are the tokens that predict an answer's."""
         span = self._long_span(self.settings.full_span_share, rng)
-        found = self._stretched(np.flatnonzero(row.answer[0]) - 1, row.stands_in[0].numpy(), span, rng)
-        is_value, asked = row.weights[0] < 0, row.documents[0, found.queries, None]
-        hint = torch.where(row.weights[0] == -1 - asked, _HINT, torch.where(is_value, -torch.inf, 0))
-        return replace(found, teacher=replace(found.teacher, hint=hint[:, : found.queries[-1] + 1]))
+        return self._stretched(np.flatnonzero(row.answer[0]) - 1, row.stands_in[0].numpy(), span, rng)
 
     def _frame(self, rng: np.random.Generator) -> tuple[np.ndarray, str]:
         """What comes before the text, and between a question and its reply."""
@@ -169,9 +165,5 @@ class Lessons:
         answer = torch.from_numpy(np.concatenate(answers))[None]
         documents = torch.from_numpy(np.concatenate(branches)).int()[None]
         stands_in = torch.from_numpy(is_text)[None] & (row.positions >= SINK_TOKENS)
-        weights = answer / len(replies)
-        starts = np.cumsum([len(ids) for ids, _ in pieces])[2::2]
-        for at, (end, (reply, asked)) in enumerate(zip(starts, replies, strict=False)):
-            weights[0, end - (len(reply) - asked) : end] = -1 - at
-        row = replace(row, weights=weights, answer=answer, documents=documents, stands_in=stands_in)
+        row = replace(row, weights=answer / len(replies), answer=answer, documents=documents, stands_in=stands_in)
         return self._in_pieces(row, self.target if beyond else self.base_window, rng)

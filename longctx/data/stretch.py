@@ -18,8 +18,6 @@ class Placing:
     log_weights: Tensor
     pieces: Tensor | None = None
     """If given, a key has its weight only for the queries of later pieces."""
-    hint: Tensor | None = None
-    """[queries, keys]: more to add to the logits."""
 
 
 def _placing(positions: np.ndarray, log_weights: np.ndarray) -> Placing:

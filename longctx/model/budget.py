@@ -181,7 +181,7 @@ class Budget:
         )
         answers = _ANSWER_TOKENS * own.drills
         transfer = 3 * layers * (row / 8) * shape.query * (14 * row + 8 * shape.width)
-        step = transfer + 2 * (1 - own.drill_from) * self._forward_flops(answers or 1, answers)
+        step = transfer + 4 * (1 - own.drill_from) * self._forward_flops(answers or 1, answers)
         flops = steps * settings.batch_rows * step + own.rounds(steps) * rows * self._forward_flops(row, 1)
         state = {"weights": self._frozen_weights + 3 * mixers, "gradients": mixers, "optimizer": 3 * mixers}
         phase = self._phase(

@@ -9,9 +9,10 @@ import resource
 import sys
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -21,6 +22,9 @@ from accelerate.state import AcceleratorState
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError, first_line
 from longctx.runtime import processes
+
+First = TypeVar("First")
+Second = TypeVar("Second")
 
 GIB = 1024**3
 _WORTH_ROUNDING = 1.5
@@ -167,6 +171,26 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_TRIM_THRESHOLD, GIB)
         mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it accepts
+
+
+def side_by_side(first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+    """On a CPU each gets half of the threads, since operations this small hardly gain from more than one."""
+    threads, gradients = torch.get_num_threads(), torch.is_grad_enabled()
+    if on_gpu() or threads == 1:
+        return first(), second()
+
+    def alone(work: Callable[[], Any]) -> Any:
+        torch.set_num_threads(threads // 2)
+        torch.set_flush_denormal(True)  # for this thread only. A softmax makes many, and products with them are slow
+        with torch.set_grad_enabled(gradients):
+            return work()
+
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            started = [pool.submit(alone, work) for work in (first, second)]
+            return started[0].result(), started[1].result()
+    finally:
+        torch.set_num_threads(threads)
 
 
 def release_memory() -> None:

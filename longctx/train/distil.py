@@ -9,7 +9,7 @@ import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,10 +25,11 @@ from longctx.model.language import LanguageModel
 from longctx.model.loss import Smoothing, Targets
 from longctx.model.mixers import Mixer, Mixers
 from longctx.rope.factors import RopeFactors
-from longctx.runtime import processes
+from longctx.runtime import devices, processes
 from longctx.train.preconditioned import Preconditioned, input_whitening
 from longctx.train.recording import Recorded, Recording, View, find_heads, record
 
+DRILLS_A_STEP = 2
 _SINK_SHARE = 0.3
 """The first key's weight in the keys' moments. Heads park much of their attention on it."""
 
@@ -37,6 +38,13 @@ _SINK_SHARE = 0.3
 class Pool:
     texts: list[Recording]
     drills: list[Recording]
+
+
+class Drilled(NamedTuple):
+    loss: float
+    """An answer's mean."""
+    accuracy: float
+    gradients: list[tuple[Any, Tensor]]
 
 
 def _attended(mixer: Mixer, kept: Recorded, view: View, layer: int, mixed: bool) -> Tensor:
@@ -174,33 +182,37 @@ class Distillation:
                 hidden = view.through(index, hidden, functools.partial(attend, index))
         return self.model.stack.normalize(hidden)[0]
 
-    def drill(self, recording: Recording, exercise: Exercise, weight: float = 0) -> tuple[float, float]:
-        """An answer's mean loss, and the share of the answers that are right."""
+    def drill(self, recording: Recording, exercise: Exercise, weight: float = 0) -> Drilled:
         row, answers = recording.row, exercise.queries + 1
-        targets = Targets(*(x[0, answers].to(self.model.device) for x in (row.ids, row.weights)), Smoothing())
+        targets = Targets(
+            row.ids[0, answers].to(self.model.device), row.weights[0, answers].to(self.model.device), Smoothing()
+        )
         with self.model.running(self.lessons.target), torch.set_grad_enabled(bool(weight)):
             loss, _, correct = self.model.scored(self.features(recording, exercise.student, exercise.queries), targets)
-        if weight and loss.requires_grad:
-            (loss * weight).backward()
+        trained = [self.module.each[index].matrices for index in self.rescaled if index >= self.first_drilled]
+        gradients = torch.autograd.grad(loss * weight, trained) if loss.requires_grad else ()
         asked = row.documents[0, answers]
-        return loss.item(), 1 - len(asked[~correct.cpu()].unique()) / len(asked.unique())
+        right = 1 - len(asked[~correct.cpu()].unique()) / len(asked.unique())
+        return Drilled(loss.item(), right, list(zip(trained, gradients, strict=False)))
 
     def practise(self, pool: Pool, lessons: Lessons, number: int, weight: float) -> np.ndarray:
-        """One exercise of each kind. Returns the transfer loss, the drill's loss and accuracy, and the tokens read."""
-        own, rng, sums = self.settings.distil, np.random.default_rng([lessons.seed, 2, number]), np.zeros(4)
-        for kind in KINDS:
-            rows = pool.drills if pool.drills and rng.random() < KINDS[kind] else pool.texts
+        """Returns the transfer loss, the drills' loss and accuracy, and the tokens that they read."""
+        own, rng = self.settings.distil, np.random.default_rng([lessons.seed, 2, number])
+        exercises = []
+        for kind, on_drills in KINDS.items():
+            rows = pool.drills if pool.drills and rng.random() < on_drills else pool.texts
             recording, share = rows[rng.integers(len(rows))], own.long_weight if kind == "long" else 1
-            exercise = lessons.exercise(recording.row, kind, rng)
-            sums += [share * self.transfer(recording, exercise, share * weight), 0, 0, len(exercise.student.positions)]
-        if pool.drills:
-            recording = pool.drills[number % len(pool.drills)]
-            exercise = lessons.answering(recording.row, rng)
-            transfer = own.answer_weight and own.answer_weight * self.transfer(
-                recording, exercise, own.answer_weight * weight
-            )
-            sums += [transfer, *self.drill(recording, exercise, own.drill_weight * weight), recording.row.length]
-        return sums
+            exercises.append((recording, lessons.exercise(recording.row, kind, rng), share))
+        turns = range(DRILLS_A_STEP * number, DRILLS_A_STEP * (number + 1)) if pool.drills else ()
+        drills = [(each := pool.drills[turn % len(pool.drills)], lessons.answering(each.row, rng)) for turn in turns]
+        transfer, drilled = devices.side_by_side(
+            lambda: sum(share * self.transfer(*given, share * weight) for *given, share in exercises),
+            lambda: [self.drill(*given, own.drill_weight * weight / DRILLS_A_STEP) for given in drills],
+        )
+        for matrices, gradient in (pair for each in drilled for pair in each.gradients):
+            matrices.grad += gradient  # only now, so that the order of the sums never varies
+        tokens = sum(len(exercise.student.positions) for _, exercise, *_ in (*exercises, *drills))
+        return np.array([transfer, *(sum(each[at] for each in drilled) / DRILLS_A_STEP for at in (0, 1)), tokens])
 
     def gradient(self, accelerator: Accelerator, _prepared: Any, step: int) -> dict[str, float]:
         rows, pool = self.settings.batch_rows, self._pool(step)

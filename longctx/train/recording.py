@@ -73,8 +73,6 @@ class View:
             )
             visible &= positions[self.queries, None] - positions < (stack.windows[layer] or torch.inf)
             weights = self.placing.log_weights[: self.length] * (not stack.local[layer])
-            if self.placing.hint is not None:
-                weights = weights + self.placing.hint
             if (pieces := self.placing.pieces) is not None:
                 weights = weights * (pieces[: self.length] < pieces[self.queries, None])
             positions, bias = (x.to(self.model.device) for x in (positions, torch.where(visible, weights, -torch.inf)))

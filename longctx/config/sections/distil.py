@@ -10,21 +10,19 @@ from longctx.config.sections.base import Fraction, Positive, Settings, Share, We
 class DistilSettings(Settings):
     drills: Annotated[int, Field(ge=0, le=64)] = 12
     """Named facts in a recall drill. With 0 there are no drills."""
-    drill_weight: Weight = 0.004
+    drill_weight: Weight = 0.015
     """The weight of an answer's loss, beside the attention transfer."""
-    answer_weight: Weight = 0.5
-    """The weight of attention transfer on a drill's answers."""
     drill_from: Fraction = 0.4
     """Drills leave this share of the layers, the lowest ones, alone."""
-    long_weight: Weight = 1.0
+    long_weight: Weight = 0.8
     """The weight of attention transfer beyond the base's window, beside that within it."""
     far_share: Annotated[float, Field(gt=0, le=1)] = 0.1
     """The share of their weight that the teacher gives to keys beyond its window."""
-    round_steps: Positive = 100
+    round_steps: Positive = 60
     """About this many steps use the same recorded rows."""
-    text_rows: Annotated[int, Field(gt=0, le=1024)] = 12
+    text_rows: Annotated[int, Field(gt=0, le=1024)] = 9
     """Rows of text that a round records."""
-    drill_rows: Annotated[int, Field(gt=0, le=1024)] = 24
+    drill_rows: Annotated[int, Field(gt=0, le=1024)] = 30
     """Drills that a round records."""
     code_share: Share = 0.35
     """The share of rows that are code, from Python's standard library."""
