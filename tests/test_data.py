@@ -95,6 +95,7 @@ def test_columnar_files_and_blank_rows(tmp_path, tokenizer, name, capsys):
         ("a.jsonl", '{"text": "the", "s": NaN}\n{"text": NaN}\n{"text": "sea", "s": "x"}', ["the", "sea"]),
         ("a.jsonl", '{"id": 1}\n{"text": "the"}\n{"more": [1], "text": "sea"}', ["the", "sea"]),
         ("a.json", '{\n "text": "the"\n}\n{\n "text": "sea"\n}\n', ["the", "sea"]),
+        ("a.json", '[{"role": "mate", "text": "the"}, {"role": "cook", "text": "sea"}]', ["the", "sea"]),
         ("a.json", '["the", "sea"]', ["the", "sea"]),
     ],
 )

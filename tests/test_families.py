@@ -142,6 +142,11 @@ def test_the_window_is_what_yarn_gives():
     assert window_of(AutoConfig.for_model("qwen2", max_position_embeddings=32768, rope_parameters=scaling)) == 131072
 
 
+def test_a_target_may_lie_below_the_stated_window(cli, tiny_base, books, tmp_path):
+    flags = ["--base-window", 64, "--target", 256, "--data", books, "--out", tmp_path / "a", *QUICK]
+    assert cli("search", "--model", tiny_base, *flags, "--json").json["baselines"]["PI"]["factors"][0] == 4
+
+
 def test_a_model_is_extended_from_its_usable_window_to_its_stated_one(cli, recipe, tiny_base, books, tmp_path):
     command = [
         "run",

@@ -195,3 +195,15 @@ def test_fsdp2_on_two_processes_follows_one_through_a_kill_to_the_export(cli, re
     )
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one/recover/checkpoint", "hf"))
     assert max(float((one[name] - two[name]).norm() / one[name].norm()) for name in one) < 1e-3
+
+
+def test_lora_trains_on_a_frozen_base_in_bf16(cli, recipe, tokenizer, books, tmp_path):
+    base = checkpoint_of(tmp_path / "base", stock(max_position_embeddings=96).to(torch.bfloat16), tokenizer)
+    changes = ["--set=extend.train.lora_rank=2", "--set=runtime.frozen_weights=bf16", "--set=extend.train.lr=0.02"]
+    command = ["run", "--recipe", recipe, "--model", base, "--data", books, "--run-dir", tmp_path / "run", *changes]
+    assert cli(*command, "--until=extend-384").code == 0
+    name = "model.layers.0.mlp.up_proj.weight"
+    before, after = (
+        load_file(each / "model.safetensors")[name] for each in (base, tmp_path / "run/extend-384/checkpoint")
+    )
+    assert after.dtype == torch.bfloat16 and not torch.equal(before, after)

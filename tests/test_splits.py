@@ -38,7 +38,9 @@ def divided(root, **settings):
         {"Emma.txt": "train", "The Acid Test.txt": "train"},
         {"corpus.txt": "train", "test.txt": "test"},
         {"train.jsonl": "train", "meta.json": None, "prepare.py": None, "README.md": None, "cover.png": None},
-        {"src/a.py": "train", "train.py": "train", "test_a.py": "train", "notes.txt": "train", "package.json": None},
+        {"src/a.py": "train", "train.py": "train", "test_a.py": "train", "dev.txt": "train", "package.json": None},
+        {"pkg/train/a.py": "train", "pkg/b.py": "train", "pkg/c.py": "train", "test/d.py": "train"},
+        {"train/a.py": "train", "train/b.py": "train", "test/c.py": "test"},
     ],
     ids=lambda roles: next(iter(roles)),
 )

@@ -57,35 +57,37 @@ def _is_source_code(paths: list[Path]) -> bool:
     return len(code) > len(data) or (len(code) > 1 and sum(code) > sum(data))
 
 
-def _named_role(path: Path, root: Path) -> str | None:
-    """The outermost name decides. `train.py` and `test_loop.py` are programs, so only their folders count."""
-    parts = path.relative_to(root).parts
-    return next(filter(None, map(role_in, parts[:-1] if format_of(path) == "code" else parts)), None)
+def _roles_of_code(paths: list[Path], root: Path) -> dict[Path, str | None]:
+    """`train.py`, `test/` and `requirements-dev.txt` are parts of a program. Only folders that hold most of it count."""
+    roles = {path: role_in(path.relative_to(root).parts[0]) if path.parent != root else None for path in paths}
+    divided = "train" in roles.values() and 2 * list(roles.values()).count(None) < len(paths)
+    return roles if divided else dict.fromkeys(paths)
 
 
-def _divide(paths: list[Path], root: Path, listing: Listing) -> None:
-    roles = {path: _named_role(path, root) for path in paths}
-    named = [path for path in paths if roles[path]]
-    trained = {suffix_of(path) for path in named if roles[path] == "train"}
-    alike = {p for p in paths if not roles[p] and (suffix_of(p) in trained or format_of(p) in ("text", "code"))}
-    if len({roles[path] for path in named}) == 1 and len(named) < len(paths):
-        # One word in a title, as in `Train.txt` or `The Acid Test.txt`, is not a split.
-        roles |= {
-            path: None for path in named if not role_in(re.sub("[A-Z][a-z]*", " ", path.name)) and _own(path, root)
-        }
-        alike |= {path for path in named if not roles[path]}
-        named = [path for path in named if roles[path]]
-    has_train = "train" in roles.values()
-    for path in paths:
-        if role := roles[path] or ("train" if not has_train or (path in alike and len(alike) >= len(named)) else None):
-            listing.splits.setdefault(role, []).append(path)
+def _is_title(path: Path, root: Path) -> bool:
+    """One document, such as `Train.txt` or `The Acid Test.txt`, that a capitalised word alone puts in a split."""
+    *folders, name = path.relative_to(root).parts
+    return format_of(path) == "text" and not any(map(role_in, [*folders, re.sub("[A-Z][a-z]*", " ", name)]))
+
+
+def _roles_of_data(paths: list[Path], root: Path) -> dict[Path, str | None]:
+    """The outermost name decides."""
+    roles = {path: next(filter(None, map(role_in, path.relative_to(root).parts)), None) for path in paths}
+    if len(set(roles.values()) - {None}) == 1:
+        roles |= {path: None for path in paths if _is_title(path, root)}
+    return roles
+
+
+def _divide(roles: dict[Path, str | None], listing: Listing) -> None:
+    trained = {suffix_of(path) for path, role in roles.items() if role == "train"}
+    unnamed = {path for path, role in roles.items() if not role}
+    alike = {path for path in unnamed if suffix_of(path) in trained or format_of(path) in ("text", "code")}
+    joining = unnamed if not trained else alike if len(alike) >= len(roles) - len(unnamed) else set()
+    for path, role in roles.items():
+        if role or path in joining:
+            listing.splits.setdefault(role or "train", []).append(path)
         else:
             listing.left_out[path] = "other files name the splits, and this one names none"
-
-
-def _own(path: Path, root: Path) -> bool:
-    """It is one document, and no folder gave it its role."""
-    return format_of(path) == "text" and not any(map(role_in, path.relative_to(root).parts[:-1]))
 
 
 def list_folder(root: Path, holds_text: Callable[[Path], bool]) -> Listing:
@@ -96,11 +98,11 @@ def list_folder(root: Path, holds_text: Callable[[Path], bool]) -> Listing:
     paths = listing.keep(
         paths, lambda path: path.stem.lower() not in _ABOUT_THE_DATA and path.name not in _NOTES, "about the data"
     )
-    if _is_source_code(paths):
+    if is_code := _is_source_code(paths):
         paths = listing.keep(
             paths, lambda path: format_of(path) not in TABLES or holds_text(path), "has no text column"
         )
     else:
         paths = listing.keep(paths, lambda path: format_of(path) != "code", "a program beside the data")
-    _divide(paths, root, listing)
+    _divide((_roles_of_code if is_code else _roles_of_data)(paths, root), listing)
     return listing

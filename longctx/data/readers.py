@@ -168,10 +168,14 @@ def _json_values(handle: IO[str], path: Path) -> Iterator[Any]:
                 raise LongctxError(f"{path}, line {broken} is not valid JSON: {error.msg}.") from error
 
 
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ({"role", "content"} <= set(value) or {"from", "value"} <= set(value))
+
+
 def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
     with _open_text(path, reading) as handle:
         for value in _json_values(handle, path):
-            is_turns = isinstance(value, list) and all(isinstance(v, dict) and "role" in v for v in value[:1])
+            is_turns = isinstance(value, list) and all(map(_is_message, value[:1]))
             for row in value if isinstance(value, list) and not is_turns else [value]:
                 yield row if isinstance(row, dict) else {reading.settings.column: row}
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -97,7 +98,9 @@ def train_tokenizer(documents: Iterable[Document], vocab_size: int) -> PreTraine
 
 def turn_enders(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """EOS, and the special token with which the chat template closes an assistant's turn."""
-    closing = tokenizer.get_added_vocab().get(turn_ender(tokenizer)) if tokenizer.chat_template else None
+    closing = None
+    with suppress(LongctxError):  # there is no template, or it takes no plain conversation
+        closing = tokenizer.get_added_vocab().get(turn_ender(tokenizer))
     return {token for token in (tokenizer.eos_token_id, closing) if token is not None}
 
 

@@ -112,7 +112,12 @@ def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str, 
         devices.release_memory()
     with explained(f"load the weights of {source}"):
         model, found = auto_class(config).from_pretrained(
-            source, config=config, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
+            source,
+            config=copy.deepcopy(config),
+            dtype=dtype,
+            output_loading_info=True,
+            trust_remote_code=False,
+            **options,
         )
     if found["missing_keys"]:
         raise LongctxError(

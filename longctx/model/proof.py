@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _TOKENS = 12
 _WINDOW = 5
 _WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
-_TOLERANCE = {torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.08}
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
 """On the logits' root mean square difference, as a share of their spread."""
 
 

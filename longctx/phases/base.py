@@ -12,10 +12,10 @@ from longctx.config.schema import Recipe
 from longctx.data.sources import open_sources
 from longctx.data.tokenizer import train_tokenizer
 from longctx.errors import LongctxError
-from longctx.model import build, proof, surgery
+from longctx.model import build, frozen, proof, surgery
 from longctx.model.language import LanguageModel
 from longctx.model.spec import ModelSpec, geometry_of
-from longctx.rope.geometry import window_of
+from longctx.rope.geometry import position_settings, window_of, with_positions
 from longctx.rope.portable import portable_start
 from longctx.store.checkpoint import Checkpoint, Manifest, load_tokenizer
 
@@ -78,9 +78,13 @@ class Base:
         return self.checked or ModelSpec.of(self.config)
 
     def load(self) -> LanguageModel:
-        """Frozen. An adopted model comes as it was, before any surgery."""
-        runtime = self.recipe.runtime
-        return self.adopted.load(runtime) if self.adopted else LanguageModel(self.weights(), runtime)
+        """Frozen, and without new tokens. It has this base's window, but an adopted model's own layers and heads."""
+        settings, runtime = self.recipe.model, self.recipe.runtime
+        if self.adopted is None:
+            return LanguageModel(self.weights(), runtime)
+        cut = settings.drop_layers or settings.kv_heads
+        config = with_positions(self.adopted.config, position_settings(self.config)) if cut else self.config
+        return frozen.load(self.adopted.source, config, runtime)
 
     def proven(self, model: LanguageModel, targets: Mapping[int, bool]) -> Self:
         """With what the model itself shows. `targets` says of each length whether its factors are to be portable."""

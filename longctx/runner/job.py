@@ -225,8 +225,9 @@ class Job:
         if pending := self._pending(chosen, changed):
             self._check(pending, window)
             changed = self._changed()  # the check may have fitted the settings to the model and the device
-        retargeted = self.budgeted and self.folder.remembered().get("stages") != [stage.name for stage in self.stages]
-        self.budgeted = None if retargeted else self.budgeted
+        planned = filter(None, map(Stage.named, self.folder.remembered().get("stages", ())))
+        if {stage.target for stage in planned} != {stage.target for stage in self.stages}:
+            self.budgeted = None  # that plan was for other lengths
         if self.request.recipe.minutes != self.budgeted:
             self._divide_budget()
             changed = self._changed()
