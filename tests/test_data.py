@@ -91,6 +91,8 @@ def test_columnar_files_and_blank_rows(tmp_path, tokenizer, name, capsys):
     ("name", "content", "texts"),
     [
         ("a.tsv", 'id\ttext\n1\t"the ship\n2\tsailed\n3\tover"\n', ['"the ship', "sailed", 'over"']),
+        ("a.tsv", 'id\ttext\n1\t"the ""ship"" said"\n', ['the "ship" said']),
+        ("a.csv", 'id, text\n1, "the, ship"\n2, sea\n', ["the, ship", "sea"]),
         ("a.jl", '{"text": "the\\nsea"}', ["the\nsea"]),
         ("a.jsonl", '{"text": "the", "s": NaN}\n{"text": NaN}\n{"text": "sea", "s": "x"}', ["the", "sea"]),
         ("a.jsonl", '{"id": 1}\n{"text": "the"}\n{"more": [1], "text": "sea"}', ["the", "sea"]),

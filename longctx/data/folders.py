@@ -58,7 +58,7 @@ def _is_source_code(paths: list[Path]) -> bool:
 
 
 def _roles_of_code(paths: list[Path], root: Path) -> dict[Path, str | None]:
-    """`train.py`, `test/` and `requirements-dev.txt` are parts of a program. Only folders that hold most of it count."""
+    """`train.py`, `test/` and `requirements-dev.txt` belong to a program. Only folders with most of it count."""
     roles = {path: role_in(path.relative_to(root).parts[0]) if path.parent != root else None for path in paths}
     divided = "train" in roles.values() and 2 * list(roles.values()).count(None) < len(paths)
     return roles if divided else dict.fromkeys(paths)

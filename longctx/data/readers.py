@@ -5,6 +5,7 @@ import glob
 import io
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ MAX_DOCUMENT_CHARACTERS = 2**31
 _BLOCK_CHARACTERS = 2**18
 _ROWS_AT_A_TIME = 16
 _ROWS_TO_FIND_THE_COLUMN = 1000
+_ESCAPED = re.compile(r'(?:^|\t)"[^"\t]*+(?:""[^"\t]*+)+"(?:\t|$)')
 
 Row = dict[str, Any]
 
@@ -117,7 +119,7 @@ def _document(row: Row, place: str, reading: Reading) -> Document | None:
         named = _plain(column) if _plain(column) in fields else None
         is_usual = column in ("text", "messages")
         found = conversation_in(fields, named, place) if named or is_usual else None
-        return found and Document(place, conversation=found)
+        return Document(place, conversation=found) if found else None
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return Document(place)
     if not isinstance(value, str):
@@ -183,7 +185,8 @@ def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
 def _dialect(path: Path, reading: Reading) -> dict[str, Any]:
     """The separator is the one under which the header names the column.
 
-    A TSV has no quoting. pandas and spreadsheets quote it even so, which shows where a field spans lines.
+    A TSV has no quoting. pandas and spreadsheets quote it even so, which shows where a field spans lines or has
+    its quotes doubled.
     """
     with _open_text(path, reading) as handle:
         lines = (line for line in handle if line.strip())
@@ -191,8 +194,9 @@ def _dialect(path: Path, reading: Reading) -> dict[str, Any]:
         named = [mark for mark in ",;\t" if mark in header and column in map(_plain, header.split(mark))]
         mark = named[0] if named else "\t" if format_of(path) == "tsv" else ","
         bare = format_of(path) == "tsv" and mark == "\t" and '"' not in header and reading.settings.rules > 1
-        bare = bare and all(line.count(mark) == header.count(mark) for line in lines)
-    return {"delimiter": mark, "quoting": csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL}
+        bare = bare and all(line.count(mark) == header.count(mark) and not _ESCAPED.search(line) for line in lines)
+    spaced = f"{mark} " in header and reading.settings.rules > 1
+    return {"delimiter": mark, "quoting": csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL, "skipinitialspace": spaced}
 
 
 def _csv_rows(path: Path, reading: Reading) -> Iterator[Row]:

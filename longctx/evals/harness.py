@@ -12,7 +12,6 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from longctx import files
-from longctx.data.corpus import cache_root
 from longctx.data.tokenizer import fingerprint
 from longctx.errors import LongctxError
 from longctx.model.build import explained
@@ -56,7 +55,7 @@ def _build(tokenizer: PreTrainedTokenizerBase, name: str, length: int, seed: int
 def requests(tokenizer: PreTrainedTokenizerBase, name: str, length: int, seed: int, count: int) -> list[dict[str, Any]]:
     """A task's first prompts. The harness always writes all 500, so they are cached for the next model."""
     key = files.digest([version(), fingerprint(tokenizer), name, length, seed, count])
-    path = cache_root().with_name("ruler") / f"{key}.json"
+    path = files.cache_folder("ruler") / f"{key}.json"
     if not path.exists():
         with explained(f"build RULER's {name} at {length:,} tokens"):
             built = _build(tokenizer, name, length, seed, count)

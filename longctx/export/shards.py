@@ -40,7 +40,7 @@ def write_weights(
         room -= count * dtype.itemsize
         total += count * dtype.itemsize
     folder.mkdir(exist_ok=True)
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else "model.safetensors"
         tensors = ((name, change(name, _read(path, name))) for path, name in shard)

@@ -88,7 +88,7 @@ class Heads:
         errors: dict[float, Self] = {}
         pairings: tuple[Pairing, ...] = ("halves", "neighbours", "none")
         for places, pairing in itertools.product(_places(names, *counts), pairings):
-            parts = [Part(*place, width, norm) for place, norm in zip(places, norms, strict=True)]
+            parts = [Part(name, heads, width, norm) for (name, heads), norm in zip(places, norms, strict=True)]
             raw = [part.of(projected[part.projection]).float() for part in parts]
             if tuple(map(len, raw)) == counts:
                 ours = torch.cat([turned(part.normed(x), angles, pairing) for part, x in zip(parts, raw, strict=True)])

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from transformers import PreTrainedConfig
 
 from longctx.errors import LongctxError
-from longctx.rope.geometry import GLOBAL, Geometry, read_geometry, rescaled_parameters, text_config
+from longctx.rope.geometry import GLOBAL, Geometry, read_geometry, rescaled_parameters, text_config, window_of
 
 _STATIC_SCALINGS = ("default", "linear", "llama3", "yarn", "longrope")
 _RECURRENT_TYPES = {"mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm", "gla", "gated_deltanet", "delta_net"}
@@ -29,6 +29,8 @@ def _refusal(config: PreTrainedConfig) -> str | None:
         return f"{config.model_type} has no RoPE, so there is nothing to rescale"
     if "rope_theta" not in parameters:
         return f"its RoPE is set for {' and '.join(parameters)} layers, and not for layers of full attention"
+    if not window_of(config):
+        return "its config states no window. Give one with --base-window"
     if parameters["rope_type"] not in _STATIC_SCALINGS:
         return f"its {parameters['rope_type']} RoPE scaling cannot be composed with fixed factors"
     return None

@@ -104,7 +104,7 @@ def _phases(recipe: Recipe, budget: Budget, stages: Sequence[Stage], window: int
 def _plan(recipe: Recipe, budget: Budget, stages: Sequence[Stage], window: int) -> Plan:
     budget = replace(budget, runtime=recipe.runtime)
     hardware, phases = budget.hardware, list(_phases(recipe, budget, stages, window))
-    sizes = [budget.stored_bytes]
+    sizes: list[float] = [budget.stored_bytes]
     for stage in stages:
         sizes.append(budget.trained_bytes(stage.settings(recipe).train) if _trains(stage, recipe) else sizes[-1])
     disk = sum(sizes[1:]) + sum(phase.disk for _, phase in phases)

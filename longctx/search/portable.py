@@ -37,7 +37,8 @@ class PortableSpace:
     @property
     def start(self) -> RopeFactors:
         usual = portable_start(self.geometry, self.target)
-        return self.point(*usual.portable or (0, 0), usual.attention_scale) or usual
+        factor, original = usual.portable or (0, 0)
+        return self.point(factor, original, usual.attention_scale) or usual
 
     def around(self, centre: RopeFactors, size: float) -> list[RopeFactors]:
         values = (*(centre.portable or (0, 0)), centre.attention_scale)

@@ -206,13 +206,14 @@ class Distillation:
         turns = range(DRILLS_A_STEP * number, DRILLS_A_STEP * (number + 1)) if pool.drills else ()
         drills = [(each := pool.drills[turn % len(pool.drills)], lessons.answering(each.row, rng)) for turn in turns]
         transfer, drilled = devices.side_by_side(
-            lambda: sum(share * self.transfer(*given, share * weight) for *given, share in exercises),
+            lambda: sum(share * self.transfer(row, asked, share * weight) for row, asked, share in exercises),
             lambda: [self.drill(*given, own.drill_weight * weight / DRILLS_A_STEP) for given in drills],
         )
         for matrices, gradient in (pair for each in drilled for pair in each.gradients):
             matrices.grad += gradient  # only now, so that the order of the sums never varies
-        tokens = sum(len(exercise.student.positions) for _, exercise, *_ in (*exercises, *drills))
-        return np.array([transfer, *(sum(each[at] for each in drilled) / DRILLS_A_STEP for at in (0, 1)), tokens])
+        tokens = sum(len(given[1].student.positions) for given in exercises) + sum(row.row.length for row, _ in drills)
+        loss, accuracy = np.mean([(each.loss, each.accuracy) for each in drilled] or [(0, 0)], 0)
+        return np.array([transfer, loss, accuracy, tokens])
 
     def gradient(self, accelerator: Accelerator, _prepared: Any, step: int) -> dict[str, float]:
         rows, pool = self.settings.batch_rows, self._pool(step)
