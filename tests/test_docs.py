@@ -41,7 +41,7 @@ def reference():
         for name, field in model.model_fields.items():
             if not isinstance(field.default, BaseModel):
                 literal = typing.get_origin(field.annotation) is typing.Literal
-                choices = f" One of: {', '.join(typing.get_args(field.annotation))}." if literal else ""
+                choices = f" One of: {', '.join(map(str, typing.get_args(field.annotation)))}." if literal else ""
                 default = "unset" if defaults[name] is None else f"`{json.dumps(defaults[name])}`"
                 rows.append(f"| `{name}` | {default} | {field.description.strip()}{choices} |")
         if rows:
