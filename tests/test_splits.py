@@ -150,7 +150,8 @@ def test_the_data_command_shows_files_tokens_and_lengths(cli, tmp_path, tiny_bas
         "documents": 2,
     }
     assert [each["above"] for each in found["lengths"] if each["documents"]] == [64, 1024]
-    shown = cli("data", tmp_path, "--model", tiny_base).out
+    shown = cli("data", tmp_path, "--model", tiny_base, "--set=data.train_tokens=200").out
+    assert "stops at data.train_tokens" in shown
     assert "train: train/a.txt, train/b.txt" in shown and "left out (not a format that is read): e.pdf" in shown
 
 

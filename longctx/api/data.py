@@ -48,6 +48,11 @@ def describe_data(
     splits = Splits(settings, base.tokenizer, chat)
     corpora = {role: getattr(splits, role) for role in ("train", "validation", *["test"] * (not chat))}
     notes, example = [note for each in splits.each for note in each.notes], None
+    for each in splits.each:
+        for role, split in each.source.splits.items():
+            if each.given(role).is_cut:
+                key = "train_tokens" if role == "train" else "eval_tokens"
+                notes.append(f"Reading of {split.name} stops at data.{key}, so its later documents are not used.")
     if chat:
         conversations = Conversations(splits.train, window)
         notes.append(conversations.describe())
