@@ -1,4 +1,4 @@
-"""A random Llama of 1.1 billion parameters through the whole `distil` job and export: memory and disk against the plan.
+"""A random Llama of 1.05 billion parameters through the whole `distil` job and export: memory and disk against the plan.
 
 python benchmarks/large.py BOOKS [--target 4096]
 
@@ -25,7 +25,7 @@ from longctx.data.readers import Document
 from longctx.data.tokenizer import train_tokenizer
 from longctx.runtime.devices import GIB
 
-CONFIG = llama(2048, 5632, 22, 32, 32_000, num_key_value_heads=4, max_position_embeddings=512)
+CONFIG = llama(2048, 5632, 12, 32, 128_256, num_key_value_heads=4, max_position_embeddings=512)
 CHANGES = [
     "data.train_tokens=100k", "data.eval_tokens=100k", "extend.search.space=YaRN", "extend.search.skip_tokens=128",
     "recover.gate.recall.enabled=false", "recover.gate.far_loss.enabled=false", "recover.gate.drift.windows=1",
