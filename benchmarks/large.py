@@ -1,4 +1,4 @@
-"""A random Llama of 1.05 billion parameters through the whole `distil` job and export: memory and disk against the plan.
+"""A random Llama of 1.05B parameters through the whole `distil` job and export: memory and disk against the plan.
 
 python benchmarks/large.py BOOKS [--target 4096]
 

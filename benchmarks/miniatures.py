@@ -82,6 +82,6 @@ def miniature(config: transformers.PreTrainedConfig) -> transformers.PreTrainedM
         raise ValueError(f"it still has {count:,} parameters")
     model = build.new_model(config, seed=0).eval()
     with torch.no_grad():
-        if not model(input_ids=torch.arange(50, 70)[None], use_cache=False).logits.isfinite().all():
+        if not model(input_ids=torch.arange(50, 70)[None]).logits.isfinite().all():
             raise ValueError("its logits are not finite")
     return model

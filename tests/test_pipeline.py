@@ -25,7 +25,8 @@ from support import (
 )
 
 import longctx
-from longctx.data.chat import encode_conversation
+from longctx.data.chat import ChatEncoder
+from longctx.data.layouts import Conversation
 from longctx.store.locks import lock
 
 
@@ -327,7 +328,7 @@ def test_chat_tuning_scores_the_assistant_alone_and_is_gated_at_the_long_window(
     failed = cli(*command, f"--set=finetune.chat_template={tmp_path}/template.jinja")
     assert failed.code == 3 and "accuracy at 384 tokens" in failed.err
     tokenizer = longctx.Checkpoint.open(copied / "finetune" / "checkpoint").tokenizer
-    ids, mask = encode_conversation(tokenizer, chats[0], "a chat")
+    ids, mask = ChatEncoder(tokenizer)(Conversation(chats[0]), "a chat")
     assert tokenizer.decode(ids[mask]) == "a<|endoftext|>" * 2
 
 

@@ -162,3 +162,20 @@ def test_a_run_lists_and_records_its_sources(cli, recipe, books, tmp_path):
     assert done.code == 0 and "test: test/0.txt, test/1.txt, test/2.txt" in done.err and "and 14 more" in done.err
     record = json.loads((tmp_path / "run/run.json").read_text())["text"]
     assert [each["weight"] for each in record] == [3, 1] and len(record[1]["files"]["train"]) == 20
+
+
+def test_a_run_from_before_these_rules_keeps_the_splits_that_it_began_with(cli, recipe, tmp_path, interrupt):
+    (tmp_path / "text").mkdir()
+    for index, name in enumerate(("train", "valid", "test")):
+        (tmp_path / f"text/wiki.{name}.txt").write_text(prose(index, 2000))
+    run, command = tmp_path / "run", ["run", "--run-dir", tmp_path / "run", "--until", "pretrain"]
+    interrupt("pretrain", "train", 2)
+    assert cli(*command, "--recipe", recipe, "--data", tmp_path / "text", "--set=data.rules=1").code == 130
+    for path, key in ((run / "run.json", "overrides"), (run / "pretrain/settings.json", "settings")):
+        record = json.loads(path.read_text())
+        del record[key]["data"]["rules"]
+        path.write_text(json.dumps(record))
+    resumed = cli(*command)
+    assert (
+        resumed.code == 0 and "Resuming from" in resumed.err and "train: wiki.test.txt, wiki.train.txt" in resumed.err
+    )

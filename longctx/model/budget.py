@@ -109,7 +109,8 @@ class Budget:
         return replace(self._phase("save", 0, **parts), host=size)
 
     def _phase(self, name: str, flops: float, **parts: float) -> Phase:
-        fixed = _GPU_OVERHEAD if self.hardware.gpu else _CPU_OVERHEAD
+        kept = devices.KEPT_WHEN_FREED * self.runtime.keep_freed_memory
+        fixed = _GPU_OVERHEAD if self.hardware.gpu else _CPU_OVERHEAD + kept
         parts["overhead"] = fixed + _FRAGMENTATION * parts["activations"]
         return Phase(name, {part: parts.get(part, 0.0) for part in PARTS}, flops)
 

@@ -27,6 +27,7 @@ First = TypeVar("First")
 Second = TypeVar("Second")
 
 GIB = 1024**3
+KEPT_WHEN_FREED = GIB
 _WORTH_ROUNDING = 1.5
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -169,7 +170,7 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_TRIM_THRESHOLD, GIB)
+        mallopt(_TRIM_THRESHOLD, KEPT_WHEN_FREED)
         mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it accepts
 
 
