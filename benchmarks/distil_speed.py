@@ -25,7 +25,7 @@ from longctx.phases.workspace import Workspace
 from longctx.rope.baselines import smooth_ramp
 from longctx.rope.geometry import scaled_config
 from longctx.runtime import devices
-from longctx.train.distil import DRILLS_A_STEP
+from longctx.train.distil import TRANSFERS_A_STEP
 
 
 def stock_inputs(row: Batch, placing: Placing, length: int) -> dict:
@@ -64,16 +64,16 @@ def stock_transfer(student: PreTrainedModel, teacher: PreTrainedModel, row: Batc
 
 def stock_step(student: PreTrainedModel, teacher: PreTrainedModel, lessons: Lessons, step: int) -> int:
     """Returns the tokens that it read."""
-    rng, row, drill = np.random.default_rng(step), lessons.text_row(step, True)[0], lessons.drill_row(step, True)[0]
-    exercises = [(row, lessons.exercise(row, kind, rng)) for kind in KINDS]
+    rng, row = np.random.default_rng(step), lessons.text_row(step, True)[0]
+    exercises = [lessons.exercise(row, kind, rng) for kind in [*KINDS] * TRANSFERS_A_STEP]
     for each in exercises:
-        stock_transfer(student, teacher, *each)
-    drills = [(drill, lessons.answering(drill, rng)) for _ in range(DRILLS_A_STEP)]
-    for _, asked in drills:
-        inputs = stock_inputs(drill, asked.student, drill.length)
-        logits = student(**inputs, logits_to_keep=asked.queries, use_cache=False).logits
-        F.cross_entropy(logits[0], drill.ids[0, asked.queries + 1].to(logits.device)).backward()
-    return sum(len(exercise.student.positions) for _, exercise in exercises + drills)
+        stock_transfer(student, teacher, row, each)
+    quiz = lessons.quiz(step, rng)
+    asked, answers = lessons.answering(quiz, rng), quiz.row.answer[0].nonzero()[:, 0]
+    inputs = stock_inputs(quiz.row, asked.student, len(asked.student.positions))
+    logits = student(**inputs, logits_to_keep=answers - 1, use_cache=False).logits
+    F.cross_entropy(logits[0], quiz.row.ids[0, answers].to(logits.device)).backward()
+    return sum(len(exercise.student.positions) for exercise in (*exercises, asked))
 
 
 def distil_table(name: str, steps: int) -> None:

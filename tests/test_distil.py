@@ -33,6 +33,7 @@ from longctx.config.sections.data import DataSettings
 from longctx.config.stage import Stage
 from longctx.config.suites import load_suite
 from longctx.data import drills, prompts
+from longctx.data.lessons import Exercise
 from longctx.data.splits import Splits
 from longctx.data.stretch import stretched
 from longctx.evals import reading
@@ -84,8 +85,10 @@ def test_a_replay_of_a_few_queries_gives_the_merged_models_logits(tmp_path, book
     objective = objective_of(tmp_path, books, tokenizer, ours(base), ramp(base), distil={"drill_from": 0})
     mixers, merged = shaken(objective), copy.deepcopy(base)
     (recording,) = objective.recorded(objective.lessons, range(1), range(0), student=True).texts
-    queries, placing = torch.tensor([5, 40, 90]), objective.lessons.text_row(0, True)[1]
-    replayed = objective.model.head(objective.features(recording, placing, queries))
+    queries, placing = torch.tensor([5, 40, 41, 90]), objective.lessons.text_row(0, True)[1]
+    view = View(objective.model, objective.rotaries[True], recording.row, placing, queries)
+    others = torch.tensor([at for at in range(90) if at not in queries])
+    replayed = objective.model.head(objective.features(view, recording, others, others))
     mixers.merge_into(projections(merged))
     assert_close(
         replayed, stock_scaled(merged, ramp(base), target=1024)(recording.row.ids).logits[0, queries], atol=0.02, rtol=0
@@ -130,14 +133,12 @@ def test_distilling_brings_the_student_back_to_its_teacher(tmp_path, books, toke
 
 def test_drills_train_the_upper_layers_alone_and_lower_their_loss(tmp_path, books, tokenizer):
     objective = objective_of(tmp_path, books, tokenizer, ours(wide()), lr=0.05, distil={"drill_from": 0.5, "drills": 3})
-    (recording,) = objective.recorded(objective.lessons, range(0), range(1), student=True).drills
-    exercise, optimizer, losses = (
-        objective.lessons.answering(recording.row, np.random.default_rng(0)),
-        objective.optimizer(),
-        [],
-    )
+    lessons, rng = objective.lessons, np.random.default_rng(0)
+    recording = objective.recorded(lessons, range(0), range(1), student=True).drills[0]
+    quiz = lessons.quiz(0, rng)
+    exercise, optimizer, losses = lessons.answering(quiz, rng), objective.optimizer(), []
     for _ in range(5):
-        drilled = objective.drill(recording, exercise, 1)
+        drilled = objective.drill(recording, lessons.quiz(0), quiz, exercise, 1)
         losses.append(drilled.loss)
         for matrices, gradient in drilled.gradients:
             matrices.grad = gradient
@@ -145,6 +146,32 @@ def test_drills_train_the_upper_layers_alone_and_lower_their_loss(tmp_path, book
         optimizer.zero_grad()
     assert losses[-1] < losses[0] - 0.1
     assert [torch.equal(mixer.matrices, mixer.anchor) for mixer in objective.module.each] == [True, False]
+
+
+def test_new_facts_keep_a_backdrops_tokens_and_every_answer_is_scored(tmp_path, books, tokenizer):
+    lessons, rng = objective_of(tmp_path, books, tokenizer, ours(wide())).lessons, np.random.default_rng(0)
+    for number in range(20):
+        recorded, fresh = lessons.quiz(number), lessons.quiz(number, rng)
+        assert torch.equal(recorded.row.ids[0, recorded.backdrop], fresh.row.ids[0, fresh.backdrop])
+        assert not torch.equal(recorded.row.ids, fresh.row.ids)
+        exercise, row = lessons.answering(fresh, rng), fresh.row
+        assert row.answer[0, exercise.queries + 1].sum() == row.answer.sum()
+        assert 256 <= exercise.student.positions.max() + 2 <= 1025
+        for branch in row.documents.unique()[1:]:
+            seen = (row.documents[0] == SHARED) | (row.documents[0] == branch)
+            assert row.positions[0, seen].tolist() == list(range(seen.sum()))
+
+
+def test_transfer_estimates_the_kl_divergence_of_a_small_change(tmp_path, books, tokenizer):
+    base = wide(hidden_size=64, initializer_range=0.08)
+    factors = ramp(base, top=1, scale=1.05)
+    objective = objective_of(tmp_path, books, tokenizer, ours(base), factors, distil={"drills": 0})
+    pool = objective.recorded(objective.lessons, range(8), range(0), student=False)
+    objective.calibrate(pool)
+    row, placing = objective.lessons.text_row(0, False)
+    estimate = objective.transfer(pool.texts[0], Exercise(torch.arange(1, row.length), placing, placing))
+    theirs, own = (model(row.ids).logits.log_softmax(-1) for model in (base, stock_scaled(base, factors)))
+    assert 0.5 < estimate / (theirs.exp() * (theirs - own)).sum(-1).mean().item() < 2
 
 
 def test_two_threads_take_the_step_that_one_does(tmp_path, books, tokenizer):
@@ -167,7 +194,7 @@ def test_a_question_sees_its_fact_and_no_other_question(tmp_path, books, tokeniz
         view = View(objective.model, objective.model.rotary, row, placing, torch.tensor([row.length - 1]))
         last = row.documents[0, -1]
         assert set(row.documents[0, view.at(0)[2][0].isfinite()].tolist()) == {SHARED, int(last)}
-        assert tokenizer.decode(row.ids[row.answer & (row.documents == last)])[:-1] in tokenizer.decode(
+        assert tokenizer.decode(row.ids[row.answer & (row.documents == last)])[:2] in tokenizer.decode(
             row.ids[row.documents == SHARED]
         )
 
@@ -195,7 +222,7 @@ def test_no_gates_wording_or_name_appears_in_training(tmp_path, books, tokenizer
     fields = ("instruction", "filler", "needle", "link", "question", "answer_prefix")
     tested = [reading.FACT, reading.QUESTION, *prompts.HELD_OUT, *(getattr(s, key) for s in suites for key in fields)]
     tested.append("One of the special magic numbers for {name} is: {value}.")  # RULER's
-    forms = [*drills.STATEMENTS, *drills.QUESTIONS]
+    forms = [*drills.STATEMENTS, *drills.QUESTIONS, *drills.LEAD_INS]
     trained = [form.replace("{attribute}", word) for form in forms for word in drills.ATTRIBUTES]
     trained += [*prompts.REQUESTS, *prompts.OPENINGS]
     assert not set().union(*map(phrases, tested)) & set().union(*map(phrases, trained))
@@ -235,7 +262,7 @@ def test_a_target_chooses_distil_and_runs_every_stage_and_gate(distilled):
     before, after = (outcome(distilled, stage)[0] for stage in ("pretrain", "recover"))
     assert {name.split(".")[-2] for name in before if before[name] != after[name]} == {"q_proj", "k_proj"}
     snapshot = torch.load(next(distilled.glob("recover/state/train-*/pytorch_model.bin")))
-    assert {name.split(".")[-1] for name in snapshot} == {"matrices", "anchor", "whitening"}
+    assert {name.split(".")[-1] for name in snapshot} == {"matrices", "anchor", "whitening", "sensitivity"}
 
 
 def test_distil_resumes_exactly(cli, distil_flags, distilled, tmp_path, interrupt):

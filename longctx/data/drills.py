@@ -34,17 +34,16 @@ STATEMENTS = (
     "({name} -> {value})",
 )
 QUESTIONS = (
-    "",
-    "",
     "Which {attribute} goes with {name}? ",
     "Q: {name}'s {attribute}?\nA: ",
     "Tell me about {name}.\n",
     "Look up {name} above. ",
     "What was {name}'s {attribute}? ",
-    "As stated earlier: ",
 )
-_PARAPHRASED = 0.2
-_MIXED = 0.15
+LEAD_INS = ("", "", "", "As stated earlier: ", "To repeat: ", "From memory: ", "\nChecking once more. ")
+_ASKED = 0.3
+"""The share of drills with a question before the reply. The others have a lead-in, which their branches share."""
+_PARAPHRASED = 0.15
 _SYLLABLES = [c + v for c in "bdfgklmnprstvz" for v in "aeiou"]
 _FEWEST_WORDS = 200
 
@@ -102,15 +101,15 @@ class Drills:
         return kinds[rng.integers(len(kinds))]
 
     def draw(self, rng: np.random.Generator, count: int) -> list[Drill]:
-        """Facts of one kind, mostly in one wording, so that only the name tells them apart."""
+        """Facts of one kind and in one wording, so that only the name tells them apart."""
         name, value = self._names(rng), self._values(rng)
-        attribute, usual = _pick(rng, ATTRIBUTES), _pick(rng, STATEMENTS)
-        drills = []
-        for each in dict.fromkeys(name() for _ in range(count)):
-            words = {"name": each, "attribute": attribute, "value": value()}
-            statement = _pick(rng, STATEMENTS) if rng.random() < _MIXED else usual
-            reply = _pick(rng, STATEMENTS) if rng.random() < _PARAPHRASED else statement
-            lead, _, end = reply.partition(" {value}")
-            texts = (statement, _pick(rng, QUESTIONS), lead, " {value}" + end)
-            drills.append(Drill(*(text.format(**words) for text in texts)))
-        return drills
+        attribute, statement = _pick(rng, ATTRIBUTES), _pick(rng, STATEMENTS)
+        question = _pick(rng, QUESTIONS if rng.random() < _ASKED else LEAD_INS)
+        reply = _pick(rng, STATEMENTS) if rng.random() < _PARAPHRASED else statement
+        lead, _, end = reply.partition(" {value}")
+        texts = (statement, question, lead, " {value}" + end)
+        values = {name(): value() for _ in range(count)}
+        return [
+            Drill(*(text.format(name=key, attribute=attribute, value=each) for text in texts))
+            for key, each in values.items()
+        ]

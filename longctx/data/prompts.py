@@ -22,6 +22,12 @@ REQUESTS = (
     "Draft an email to a colleague about {}.",
     "Which mistakes do beginners make with {}?",
     "Tell a story that involves {}.",
+    "Who knows most about {}?",
+    "Hi there. Do you like {}?",
+    "Fix the grammar: me and him likes {}.",
+    "Say '{}' in German.",
+    "When did {} first come up?",
+    "List 4 words that go with {}.",
 )
 OPENINGS = (
     "This section describes {}.",

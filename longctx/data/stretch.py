@@ -19,6 +19,12 @@ class Placing:
     pieces: Tensor | None = None
     """If given, a key has its weight only for the queries of later pieces."""
 
+    def at(self, places: Tensor) -> "Placing":
+        """For a row with branches, whose tokens share some `places`."""
+        return Placing(
+            self.positions[places], self.log_weights[places], None if self.pieces is None else self.pieces[places]
+        )
+
 
 def _placing(positions: np.ndarray, log_weights: np.ndarray) -> Placing:
     return Placing(torch.from_numpy(positions), torch.from_numpy(log_weights).float())
@@ -26,7 +32,8 @@ def _placing(positions: np.ndarray, log_weights: np.ndarray) -> Placing:
 
 def in_pieces(free: np.ndarray, span: int, count: int) -> Placing:
     """For a pass through the whole model: unbroken pieces with even gaps, which open before `free` tokens."""
-    places, index = np.flatnonzero(free), np.arange(len(free))
+    index = np.arange(len(free))
+    places = np.flatnonzero(free) if free.any() else index
     gap = max(span - len(free), 0) // (count - 1)
     pieces = np.searchsorted(places[np.arange(1, count) * len(places) // count], index, "right")
     weights = np.log1p(gap / np.maximum(np.bincount(pieces, free), 1))[pieces] * free

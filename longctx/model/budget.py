@@ -18,7 +18,7 @@ from longctx.runtime.devices import GIB
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "cache", "overhead")
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "4bit": 0.5625}
-_ANSWER_TOKENS = 7
+_TOKENS_A_FACT = 25
 _CPU_OVERHEAD = 0.45 * GIB
 """The interpreter with torch and transformers loaded."""
 _GPU_OVERHEAD = 1.5 * GIB
@@ -126,8 +126,9 @@ class Budget:
 
     @property
     def _frozen_weights(self) -> float:
-        """The tables are never quantized, and a CPU widens them."""
-        inner, table = _BYTES[self.held_as], self.hardware.itemsize if self.hardware.gpu else 4
+        """The tables are never quantized."""
+        inner = _BYTES[self.held_as]
+        table = self.hardware.itemsize if self.held_as == "4bit" else inner
         return self.inner_parameters * inner + (self.parameters - self.inner_parameters) * table
 
     def scoring(self, length: int) -> Phase:
@@ -177,18 +178,16 @@ class Budget:
         layers, mixers = len(shape.windows), 4 * self.mixer_parameters()
         steps = settings.steps or (settings.tokens or 0) // (3 * row * settings.batch_rows) or USUAL_STEPS
         rows = min(own.text_rows, steps) + min(own.drill_rows, steps)
-        recorded = (
-            (rows + 2 * settings.validation_rows) * row * (2 * layers * (shape.query + 2 * shape.key) + 4 * shape.width)
-        )
-        answers = _ANSWER_TOKENS * own.drills
-        transfer = 3 * layers * (row / 8) * shape.query * (14 * row + 8 * shape.width)
-        step = transfer + 4 * (1 - own.drill_from) * self._forward_flops(answers or 1, answers)
+        recorded = (rows + 2 * settings.validation_rows) * row * 2 * layers * (shape.query + 2 * shape.key)
+        quiz = max(_TOKENS_A_FACT * own.drills, 1)
+        transfer = 6 * layers * (row / 8) * shape.query * 14 * row
+        step = transfer + (2 - own.drill_from) * self._forward_flops(quiz, quiz // 6)
         flops = steps * settings.batch_rows * step + own.rounds(steps) * rows * self._forward_flops(row, 1)
-        state = {"weights": self._frozen_weights + 3 * mixers, "gradients": mixers, "optimizer": 3 * mixers}
-        phase = self._phase(
-            "train", flops, activations=self._backward_bytes(answers + row // 8), cache=recorded, **state
-        )
-        return replace(phase, disk=6 * mixers * self._snapshots(settings, steps))
+        tokens = max(quiz, row // 2)  # calibration takes half a row through a backward pass, with all its logits
+        activations = shape.saved_by_all(tokens) * self.hardware.itemsize + 4 * 4 * tokens * shape.vocabulary
+        state = {"weights": self._frozen_weights + 4 * mixers, "gradients": mixers, "optimizer": 3 * mixers}
+        phase = self._phase("train", flops, activations=activations, cache=recorded, **state)
+        return replace(phase, disk=7 * mixers * self._snapshots(settings, steps))
 
     def _snapshots(self, settings: TrainSettings, steps: float) -> float:
         has_best = (settings.patience or settings.weights == "best") and steps > settings.validate_every

@@ -2,16 +2,14 @@
 
 import functools
 import importlib.util
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
-from longctx.model import build
+from longctx.model import build, narrow
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices
 
@@ -28,33 +26,23 @@ def held_as(config: PreTrainedConfig, settings: RuntimeSettings, parameters: int
     return "bf16" if parameters >= _WIDENED_BELOW and config.dtype == torch.bfloat16 else "fp32"
 
 
-class _Widened(torch.autograd.Function):
-    """A product with a narrow matrix, in the input's precision. The wide copy is not kept for the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        return upstream @ ctx.weight.to(upstream.dtype), None, None
-
-
-def _widened(layer: nn.Linear, x: Tensor) -> Tensor:
-    if torch.is_autocast_enabled(x.device.type):
-        return F.linear(x, layer.weight, layer.bias)
-    return _Widened.apply(x, layer.weight, layer.bias)
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return narrow.linear(x, layer.weight, layer.bias)
 
 
 def compute_in_float32(model: PreTrainedModel) -> None:
-    """Leave the layers' plain matrices as they are held, and widen everything else."""
-    matrices = [m for m in build.decoder_of(model).modules() if type(m) is nn.Linear]
+    """Leave the plain matrices and tables as they are held, and widen everything else."""
+    matrices = [m for m in (*build.decoder_of(model).modules(), model.get_output_embeddings()) if type(m) is nn.Linear]
     for layer in matrices:
-        layer.forward = functools.partial(_widened, layer)  # type: ignore[method-assign]
-    narrow = {id(layer.weight) for layer in matrices}
+        layer.forward = functools.partial(_linear, layer)  # type: ignore[method-assign]
+    held = {id(layer.weight) for layer in matrices}
+    if type(table := model.get_input_embeddings()) is nn.Embedding:
+        table.register_forward_hook(lambda _table, _ids, rows: rows.float())
+        held.add(id(table.weight))
+    else:  # it may go on to compute in its weights' precision
+        held -= set(map(id, table.parameters()))
     for parameter in model.parameters():
-        if id(parameter) not in narrow and parameter.is_floating_point():
+        if id(parameter) not in held and parameter.is_floating_point():
             parameter.data = parameter.data.float()
 
 

@@ -12,7 +12,6 @@ from longctx.model.attention import Seen, Unsupported
 
 Pairing = Literal["halves", "neighbours", "none"]
 Angles = tuple[Tensor, Tensor]
-_OUTPUTS = ("o_proj", "dense", "out_proj")
 
 
 def attention_of(layer: nn.Module) -> Any:
@@ -96,7 +95,7 @@ class Heads:
                 errors[float((ours - theirs).norm() / theirs.norm())] = cls(
                     attention, parts[0], parts[1], pairing, seen.scale, counts
                 )
-        if not min(errors, default=1) < 0.02 or not any(hasattr(attention, name) for name in _OUTPUTS):
+        if not min(errors, default=1) < 0.02 or seen.value.shape[-1] != width:
             raise Unsupported("its queries and keys are more than a projection, a norm and RoPE")
         return errors[min(errors)]
 
@@ -106,18 +105,14 @@ class Heads:
             self, attention=None, queries=replace(self.queries, norm=None), keys=replace(self.keys, norm=None)
         )
 
-    @property
-    def output(self) -> nn.Linear:
-        return next(getattr(self.attention, name) for name in _OUTPUTS if hasattr(self.attention, name))
-
     def ready(self, part: Part, x: Tensor, angles: Angles) -> Tensor:
         return turned(part.normed(x), angles, self.pairing)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        """From ready [heads, tokens, width] to [queries, features]. A group's heads share one product with its keys."""
+        """From ready [heads, tokens, width] to the heads' outputs. A group's heads share one product with its keys."""
         groups = len(query) // len(key)
         with torch.autocast(query.device.type, enabled=False):
             logits = torch.baddbmm(
                 bias.repeat(groups, 1), query.reshape(len(key), -1, query.shape[-1]), key.mT, alpha=self.scale
             )
-            return (logits.softmax(-1) @ value).view(*query.shape[:2], -1).transpose(0, 1).flatten(1)
+            return (logits.softmax(-1) @ value).view(query.shape)

@@ -138,7 +138,7 @@ class LanguageModel(nn.Module):
             return None
         stated = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
         for scale in dict.fromkeys((1, stated)):
-            ours = capped(head(seen[0].to(head.weight.dtype) * scale).float(), self._softcap)
+            ours = capped(head_forward(head, seen[0] * scale).float(), self._softcap)
             if (ours - stock).abs().max() <= 8 * torch.finfo(seen[0].dtype).eps * stock.abs().max():
                 return scale
         return None
@@ -257,7 +257,7 @@ class LanguageModel(nn.Module):
         layer, scale, softcap = self.model.get_output_embeddings(), self._head_scale, self._softcap
         if not scale:
             return Tensor.float
-        return lambda features: capped(layer((features * scale).to(layer.weight.dtype)).float(), softcap)
+        return lambda features: capped(layer(features * scale).float(), softcap)
 
     def logits(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
         """[rows, columns, vocabulary]. On a long batch, ask for few columns."""

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from longctx.model import narrow
+
 LOGITS_PER_CHUNK = 2**23
 _FEWEST_ROWS = 256
 
@@ -63,7 +65,7 @@ class _ChunkedLoss(torch.autograd.Function):
         size = chunk_rows(len(weight))
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            logits = F.linear(hidden[rows], weight, bias).requires_grad_(any(wanted))
+            logits = narrow.linear(hidden[rows], weight, bias).requires_grad_(any(wanted))
             with torch.enable_grad():
                 loss, nll[rows], correct[rows] = score_logits(logits, targets, rows)
             total += loss
@@ -71,7 +73,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 continue
             (to_logits,) = torch.autograd.grad(loss, logits)
             if to_hidden is not None:
-                to_hidden[rows] = to_logits @ weight
+                to_hidden[rows] = narrow.product(to_logits, weight)
             if to_weight is not None and to_logits.dtype == to_weight.dtype:
                 to_weight.addmm_(to_logits.T, hidden[rows].to(to_weight.dtype))
             elif to_weight is not None:  # autocast does not reach in-place operations
@@ -90,5 +92,6 @@ class _ChunkedLoss(torch.autograd.Function):
 def head_forward(head: nn.Linear, hidden: Tensor, targets: Targets | None = None) -> Any:
     """Installed as the head's own `forward`, so that FSDP gathers its weight once for all chunks."""
     if targets is None:
-        return F.linear(hidden, head.weight, head.bias)
-    return _ChunkedLoss.apply(hidden.to(head.weight.dtype), head.weight, head.bias, targets, torch.is_grad_enabled())
+        return narrow.linear(hidden, head.weight, head.bias)
+    hidden = hidden.to(head.weight.dtype) if head.weight.requires_grad else hidden
+    return _ChunkedLoss.apply(hidden, head.weight, head.bias, targets, torch.is_grad_enabled())

@@ -25,6 +25,8 @@ class Mixer(nn.Module):
     """The matrices as they were when the rows in use were recorded, so that a resume records the same."""
     whitening: Tensor
     """Of each head's input. The optimizer steps in these coordinates."""
+    sensitivity: Tensor
+    """For each query head, what an error in its output costs the predictions."""
 
     def __init__(self, heads: Heads) -> None:
         super().__init__()
@@ -32,6 +34,7 @@ class Mixer(nn.Module):
         identity = torch.eye(heads.queries.width).repeat(sum(heads.counts), 1, 1)
         self.matrices = nn.Parameter(identity.clone())
         self.register_buffer("anchor", identity.clone())
+        self.register_buffer("sensitivity", identity[: heads.counts[0]].clone())
         self.register_buffer("whitening", identity)
 
     def parts(self, matrices: Tensor) -> Iterator[tuple[Part, Tensor]]:

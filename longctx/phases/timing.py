@@ -22,8 +22,7 @@ from longctx.train import distil
 
 _LAYERS_TIMED = 2
 _TOKENS_TIMED = 4
-_STEPS_TIMED = 4
-_DRILLS_MEASURED = 21
+_STEPS_TIMED = 5
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -60,7 +59,8 @@ class Pace:
     def training(self, settings: TrainSettings, steps: int) -> float:
         own = settings.distil
         rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills)
-        return steps * self.step(settings) + own.rounds(steps) * rows * self.record
+        calibrating = 1.5 * min(own.text_rows, steps, distil.CALIBRATING_ROWS)  # half a row, forward and back
+        return steps * self.step(settings) + (own.rounds(steps) * rows + calibrating) * self.record
 
     def prefill(self, length: float, after: float = 0) -> float:
         """Of the tokens from `after` on, the earlier ones being cached."""
@@ -92,13 +92,7 @@ def _step_parts(work: Workspace, model: LanguageModel, base: Base, window: int) 
     lessons = distilling.lessons_for(work, base.window, window)
     objective = distilling.objective_for(work, model, model.rotary.factors, lessons)
     pools: list[distil.Pool] = []
-    # Drills differ in length, so one of the usual length is timed.
-    usual = int(
-        np.argsort([lessons.drill_row(number, True)[0].length for number in range(_DRILLS_MEASURED)])[
-            _DRILLS_MEASURED // 2
-        ]
-    )
-    record = _seconds(lambda: pools.append(objective.recorded(lessons, range(1), range(usual, usual + 1), True)))
+    record = _seconds(lambda: pools.append(objective.recorded(lessons, range(1), range(1), True)))
     optimizer, times = objective.optimizer(), []
     for number in range(_STEPS_TIMED + 1):
         times.append(

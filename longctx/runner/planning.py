@@ -129,7 +129,7 @@ def _remedies(recipe: Recipe, stages: Sequence[Stage], hardware: Hardware) -> li
     offloads = [{"runtime.offload_cache": True}, {"runtime.offload_activations": True}] if hardware.gpu else []
     if _distils(recipe, stages):
         distilling = [stage.kind for stage in stages if stage.settings(recipe).train.objective == "distil"]
-        fewer = {"text_rows": 4, "drill_rows": 12, "round_steps": 25}
+        fewer = {"text_rows": 8, "drill_rows": 3, "round_steps": 25}
         return [
             {"runtime.checkpointing": True},
             *offloads[:1],

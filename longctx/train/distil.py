@@ -1,13 +1,12 @@
 """The `distil` objective: attention transfer from the base model, and recall drills, on recorded rows.
 
 Transfer matches each layer's attention output to the base's, on the same input. That needs no backward pass through
-the stack, and gives a whole vector of signal for each query and layer. A drill runs only its answers' tokens through
-the upper layers, against the recorded keys and values of all the others.
+the stack, and gives a whole vector of signal for each query and layer. A drill runs new facts and questions through the
+model, against the recorded keys and values of the text around them.
 """
 
 import copy
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +16,8 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from longctx.batch import Batch
-from longctx.data.lessons import KINDS, Exercise, Lessons
+from longctx.data.lessons import KINDS, Exercise, Lessons, can_stretch
+from longctx.data.quizzes import Quiz
 from longctx.data.stretch import Placing
 from longctx.model.attention import Seen
 from longctx.model.hooks import hooked
@@ -28,8 +28,11 @@ from longctx.rope.factors import RopeFactors
 from longctx.runtime import devices, processes
 from longctx.train.preconditioned import Preconditioned, input_whitening
 from longctx.train.recording import Recorded, Recording, View, find_heads, record
+from longctx.train.sensitivity import sensitivities
 
-DRILLS_A_STEP = 2
+TRANSFERS_A_STEP = 2
+"""Of each kind. Together they take about as long as the drill beside them."""
+CALIBRATING_ROWS = 8
 _SINK_SHARE = 0.3
 """The first key's weight in the keys' moments. Heads park much of their attention on it."""
 
@@ -37,7 +40,8 @@ _SINK_SHARE = 0.3
 @dataclass(frozen=True)
 class Pool:
     texts: list[Recording]
-    drills: list[Recording]
+    drills: dict[int, Recording]
+    """By the number of the backdrop."""
 
 
 class Drilled(NamedTuple):
@@ -47,14 +51,16 @@ class Drilled(NamedTuple):
     gradients: list[tuple[Any, Tensor]]
 
 
+def _mixed(x: Tensor, matrices: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        return x.float() @ matrices
+
+
 def _attended(mixer: Mixer, kept: Recorded, view: View, layer: int, mixed: bool) -> Tensor:
     heads, (_, (cos, sin), bias) = mixer.heads, view.at(layer)
     queries, keys = kept.queries[:, view.queries].float(), kept.keys[:, : view.length].float()
     if mixed:
-        with torch.autocast(keys.device.type, enabled=False):
-            queries, keys = (
-                x @ own for x, own in zip((queries, keys), mixer.matrices.split(heads.counts), strict=True)
-            )
+        queries, keys = map(_mixed, (queries, keys), mixer.matrices.split(heads.counts))
     queries = heads.ready(heads.queries, queries, (cos[view.queries], sin[view.queries]))
     return heads.attend(queries, heads.ready(heads.keys, keys, (cos, sin)), kept.values[:, : view.length].float(), bias)
 
@@ -95,29 +101,34 @@ class Distillation:
         return View(self.model, self.rotaries[student], row, placing, torch.arange(row.length))
 
     def recorded(self, lessons: Lessons, texts: range, drills: range, student: bool) -> Pool:
-        def each(rows: Sequence[tuple[Batch, Placing]]) -> list[Recording]:
+        def recording(row: Batch, placing: Placing) -> Recording:
             with self.model.running(lessons.target):
-                return [
-                    record(self._whole(*row, student), self.module.each, student, self.first_drilled) for row in rows
-                ]
+                return record(self._whole(row, placing, student), self.module.each, student)
 
-        drills = drills if self.settings.distil.drills else range(0)
         return Pool(
-            each([lessons.text_row(n, student) for n in texts]), each([lessons.drill_row(n, student) for n in drills])
+            [recording(*lessons.text_row(number, student)) for number in texts],
+            {
+                number: recording(*lessons.drill_row(number, student))
+                for number in drills
+                if self.settings.distil.drills
+            },
         )
 
     @torch.no_grad()
     def calibrate(self, pool: Pool) -> None:
+        """Measure each head's inputs, and how much its output matters."""
+        starts = [each.row.map(lambda x: x[:, : self.lessons.length // 2]) for each in pool.texts[:CALIBRATING_ROWS]]
+        found = sensitivities(self._whole(row, Placing(row.positions[0], 0 * row.weights[0]), False) for row in starts)
         for index, mixer in enumerate(self.module.each):
-            kept = [recording.layers[index] for recording in pool.texts + pool.drills[: len(pool.texts) // 3]]
-            inputs = [
-                torch.cat([x[:, 1:] for x in xs], 1).float()
-                for xs in zip(*((k.queries, k.keys) for k in kept), strict=True)
-            ]
-            queries, keys, sinks = (
-                x.mT @ x / x.shape[1] for x in (*inputs, torch.stack([k.keys[:, 0] for k in kept], 1).float())
+            kept = [recording.layers[index] for recording in (*pool.texts, *pool.drills.values())]
+            inputs = (
+                torch.cat([each.queries[:, 1:] for each in kept], 1),
+                torch.cat([each.keys[:, 1:] for each in kept], 1),
+                torch.stack([each.keys[:, 0] for each in kept], 1),
             )
+            queries, keys, sinks = (x.mT @ x / x.shape[1] for x in map(Tensor.float, inputs))
             mixer.whitening.copy_(input_whitening(torch.cat([queries, keys + _SINK_SHARE * sinks])))
+            mixer.sensitivity.copy_(found[index])
 
     def _pool(self, step: int) -> Pool:
         """Each round has rows of its own, recorded under the mixers as the round found them."""
@@ -137,7 +148,7 @@ class Distillation:
         return self._pools[number]
 
     def transfer(self, recording: Recording, exercise: Exercise, weight: float = 0) -> float:
-        """The summed relative error of the layers. With a `weight`, its gradient is added a layer at a time."""
+        """About the KL divergence that the heads' errors cause. With a `weight`, its gradient is added too."""
         student, teacher = (
             View(self.model, self.rotaries[mixed], recording.row, placing, exercise.queries)
             for mixed, placing in ((True, exercise.student), (False, exercise.teacher))
@@ -146,74 +157,73 @@ class Distillation:
         for index in self.rescaled:
             mixer, kept = self.module.each[index], recording.layers[index]
             with self.model.running(self.lessons.target), torch.set_grad_enabled(bool(weight)):
-                wanted, got = (
-                    _attended(mixer, kept, teacher, index, False),
-                    _attended(mixer, kept, student, index, True),
-                )
-                weights = mixer.heads.output
-                size = kept.stream[exercise.queries] + weights(wanted).float().square().mean(-1)
-                bias = 0 if weights.bias is None else weights.bias
-                loss = ((weights(got - wanted) - bias).float().square().mean(-1) / size).mean()
+                error = _attended(mixer, kept, student, index, True) - _attended(mixer, kept, teacher, index, False)
+            slope = error.detach() @ mixer.sensitivity / len(exercise.queries)
             if weight:
-                (loss * weight).backward()
-            total += loss.detach()
+                error.backward(slope * weight)
+            total += (slope * error.detach()).sum() / 2
         return float(total)
 
-    def features(self, recording: Recording, placing: Placing, queries: Tensor, student: bool = True) -> Tensor:
-        """The head's input at `queries`, which alone go through the upper layers."""
+    def features(self, view: View, recording: Recording, kept_at: Tensor, given_at: Tensor) -> Tensor:
+        """The head's input at the view's queries, which alone go through the model.
+
+        Besides each other they see the recording's tokens `kept_at`, which in the view's row lie `given_at`.
+        """
         assert self.model.stack is not None
-        view, hidden = (
-            View(self.model, self.rotaries[student], recording.row, placing, queries),
-            recording.hidden[:, queries],
-        )
+        hidden = self.model.stack.embed(view.row.ids[:, view.queries].to(self.model.device))
+        columns = torch.cat([given_at, view.queries])
 
         def attend(index: int, seen: Seen) -> Tensor:
-            mixer, kept, (_, angles, bias) = self.module.each[index], recording.layers[index], view.at(index)
-            keys, values = kept.keys[:, : view.length].float(), kept.values[:, : view.length].float()
-            with torch.autocast(keys.device.type, enabled=False):
-                keys = keys @ mixer.matrices[-len(keys) :] if student and index in self.rescaled else keys
-            return mixer.heads.attend(
-                seen.query[0].float(), mixer.heads.ready(mixer.heads.keys, keys, angles), values, bias
-            )
+            mixer, kept, (_, (cos, sin), bias) = self.module.each[index], recording.layers[index], view.at(index)
+            heads, keys = mixer.heads, _mixed(kept.keys[:, kept_at], mixer.matrices[-len(kept.keys) :])
+            keys = torch.cat([heads.ready(heads.keys, keys, (cos[given_at], sin[given_at])), seen.key[0].float()], 1)
+            values = torch.cat([kept.values[:, kept_at].float(), seen.value[0].float()], 1)
+            return heads.attend(seen.query[0].float(), keys, values, bias[:, columns]).transpose(0, 1)[None]
 
-        for index in range(self.first_drilled, self.model.stack.depth):
-            mixer = self.module.each[index]
-            with hooked(mixer.hooks(mixer.matrices) if student and index in self.rescaled else []):
+        for index, mixer in enumerate(self.module.each):
+            learns = torch.is_grad_enabled() and index >= self.first_drilled
+            with hooked(mixer.hooks(mixer.matrices)), torch.set_grad_enabled(learns):
                 hidden = view.through(index, hidden, functools.partial(attend, index))
         return self.model.stack.normalize(hidden)[0]
 
-    def drill(self, recording: Recording, exercise: Exercise, weight: float = 0) -> Drilled:
-        row, answers = recording.row, exercise.queries + 1
-        targets = Targets(
-            row.ids[0, answers].to(self.model.device), row.weights[0, answers].to(self.model.device), Smoothing()
-        )
+    def drill(self, recording: Recording, recorded: Quiz, quiz: Quiz, exercise: Exercise, weight: float = 0) -> Drilled:
+        """`quiz` has the backdrop of `recorded`, the quiz that the recording was made from."""
+        row, view = quiz.row, View(self.model, self.rotaries[True], quiz.row, exercise.student, exercise.queries)
+        scored = row.answer[0, exercise.queries + 1]
+        answers = exercise.queries[scored] + 1
+        targets = Targets(*(x[0, answers].to(self.model.device) for x in (row.ids, row.weights)), Smoothing())
         with self.model.running(self.lessons.target), torch.set_grad_enabled(bool(weight)):
-            loss, _, correct = self.model.scored(self.features(recording, exercise.student, exercise.queries), targets)
+            features = self.features(view, recording, *(each.backdrop.nonzero()[:, 0] for each in (recorded, quiz)))
+            loss, _, correct = self.model.scored(features[scored], targets)
         trained = [self.module.each[index].matrices for index in self.rescaled if index >= self.first_drilled]
-        gradients = torch.autograd.grad(loss * weight, trained) if loss.requires_grad else ()
+        gradients = torch.autograd.grad(loss * weight, trained) if weight and trained else ()
         asked = row.documents[0, answers]
         right = 1 - len(asked[~correct.cpu()].unique()) / len(asked.unique())
         return Drilled(loss.item(), right, list(zip(trained, gradients, strict=False)))
 
     def practise(self, pool: Pool, lessons: Lessons, number: int, weight: float) -> np.ndarray:
-        """Returns the transfer loss, the drills' loss and accuracy, and the tokens that they read."""
+        """Returns the transfer loss, the drill's loss and accuracy, and the tokens that they read."""
         own, rng = self.settings.distil, np.random.default_rng([lessons.seed, 2, number])
-        exercises = []
-        for kind, on_drills in KINDS.items():
-            rows = pool.drills if pool.drills and rng.random() < on_drills else pool.texts
-            recording, share = rows[rng.integers(len(rows))], own.long_weight if kind == "long" else 1
-            exercises.append((recording, lessons.exercise(recording.row, kind, rng), share))
-        turns = range(DRILLS_A_STEP * number, DRILLS_A_STEP * (number + 1)) if pool.drills else ()
-        drills = [(each := pool.drills[turn % len(pool.drills)], lessons.answering(each.row, rng)) for turn in turns]
+        exercises, drills = [], []
+        for kind, on_drills in [*KINDS.items()] * TRANSFERS_A_STEP:
+            texts = [each for each in pool.texts if kind == "short" or can_stretch(each.row)]
+            if rows := (texts if rng.random() >= on_drills else []) or [*pool.drills.values()] or texts:
+                recording = rows[rng.integers(len(rows))]
+                share = (own.long_weight if kind == "long" else 1) / TRANSFERS_A_STEP
+                exercises.append((recording, lessons.exercise(recording.row, kind, rng), share))
+        if pool.drills:
+            backdrop = list(pool.drills)[number % len(pool.drills)]
+            quiz = lessons.quiz(backdrop, rng)
+            drills.append((pool.drills[backdrop], lessons.quiz(backdrop), quiz, lessons.answering(quiz, rng)))
         transfer, drilled = devices.side_by_side(
             lambda: sum(share * self.transfer(row, asked, share * weight) for row, asked, share in exercises),
-            lambda: [self.drill(*given, own.drill_weight * weight / DRILLS_A_STEP) for given in drills],
+            lambda: [self.drill(*given, own.drill_weight * weight) for given in drills],
         )
-        for matrices, gradient in (pair for each in drilled for pair in each.gradients):
+        loss, accuracy, gradients = drilled[0] if drilled else Drilled(0, 0, [])
+        for matrices, gradient in gradients:
             matrices.grad += gradient  # only now, so that the order of the sums never varies
-        tokens = sum(len(given[1].student.positions) for given in exercises) + sum(row.row.length for row, _ in drills)
-        loss, accuracy = np.mean([(each.loss, each.accuracy) for each in drilled] or [(0, 0)], 0)
-        return np.array([transfer, loss, accuracy, tokens])
+        read = [each[1] for each in exercises] + [each[-1] for each in drills]
+        return np.array([transfer, loss, accuracy, sum(len(each.student.positions) for each in read)])
 
     def gradient(self, accelerator: Accelerator, _prepared: Any, step: int) -> dict[str, float]:
         rows, pool = self.settings.batch_rows, self._pool(step)

@@ -24,21 +24,17 @@ from longctx.rope.rotary import Rotary
 
 @dataclass(frozen=True)
 class Recorded:
-    """One layer's. The first three are [heads, tokens, width], in half precision."""
+    """One layer's. Each is [heads, tokens, width], in half precision."""
 
     queries: Tensor
     keys: Tensor
     values: Tensor
-    stream: Tensor
-    """The mean square of the residual stream, against which an error is large or small."""
 
 
 @dataclass(frozen=True)
 class Recording:
     row: Batch
     layers: list[Recorded]
-    hidden: Tensor
-    """The input of the first layer that drills train."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,7 @@ class View:
         if key not in self._made:
             index, documents = torch.arange(self.length), self.row.documents[0, : self.length]
             # A layer with a RoPE of its own slides, and at true length never sees across a gap.
-            positions = index if stack.local[layer] else self.placing.positions[: self.length]
+            positions = (self.row.positions[0] if stack.local[layer] else self.placing.positions)[: self.length]
             visible = (index <= self.queries[:, None]) & (
                 (documents == SHARED) | (documents == documents[self.queries, None])
             )
@@ -90,8 +86,8 @@ def _halved(x: Tensor) -> Tensor:
     return x.clamp(-6e4, 6e4).to(torch.float16).contiguous()
 
 
-def _layers(view: View, mixers: Sequence[Mixer] = ()) -> Iterator[tuple[Tensor, dict[str, Tensor], Seen]]:
-    """For each layer in turn: its input, its projections' plain outputs, and what its attention was given."""
+def _layers(view: View, mixers: Sequence[Mixer] = ()) -> Iterator[tuple[dict[str, Tensor], Seen]]:
+    """For each layer in turn: its projections' plain outputs, and what its attention was given."""
     model = view.model
     assert model.stack is not None
     hidden, projected, seen = model.stack.embed(view.row.ids.to(model.device)), dict[str, Tensor](), list[Seen]()
@@ -107,26 +103,23 @@ def _layers(view: View, mixers: Sequence[Mixer] = ()) -> Iterator[tuple[Tensor, 
         ]
         handles += mixers[index].hooks(mixers[index].anchor) if mixers else []
         with hooked(handles):
-            after = view.through(index, hidden, functools.partial(attend, bias=view.at(index)[2]))
-        yield hidden, projected, seen.pop()
-        hidden = after
+            hidden = view.through(index, hidden, functools.partial(attend, bias=view.at(index)[2]))
+        yield projected, seen.pop()
 
 
 @torch.no_grad()
 def find_heads(view: View) -> list[Heads]:
     return [
         Heads.found(attention_of(view.model.decoder.layers[index]), projected, seen, view.at(index)[1])
-        for index, (_, projected, seen) in enumerate(_layers(view))
+        for index, (projected, seen) in enumerate(_layers(view))
     ]
 
 
 @torch.no_grad()
-def record(view: View, mixers: Sequence[Mixer], mixed: bool, first_drilled: int) -> Recording:
+def record(view: View, mixers: Sequence[Mixer], mixed: bool) -> Recording:
     """A pass under the mixers' anchors if `mixed`, and otherwise of the base as it is."""
-    layers, kept = [], []
-    for index, (hidden, projected, seen) in enumerate(_layers(view, mixers if mixed else ())):
-        heads = mixers[index].heads
-        queries, keys = (_halved(part.of(projected[part.projection])) for part in (heads.queries, heads.keys))
-        layers.append(Recorded(queries, keys, _halved(seen.value[0]), hidden[0].float().square().mean(-1)))
-        kept += [hidden] * (index == first_drilled)
-    return Recording(view.row, layers, kept[0])
+    layers = []
+    for mixer, (projected, seen) in zip(mixers, _layers(view, mixers if mixed else ()), strict=True):
+        queries, keys = (part.of(projected[part.projection]) for part in (mixer.heads.queries, mixer.heads.keys))
+        layers.append(Recorded(_halved(queries), _halved(keys), _halved(seen.value[0])))
+    return Recording(view.row, layers)

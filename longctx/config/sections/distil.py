@@ -8,27 +8,27 @@ from longctx.config.sections.base import Fraction, Positive, Settings, Share, We
 
 
 class DistilSettings(Settings):
-    drills: Annotated[int, Field(ge=0, le=64)] = 12
+    drills: Annotated[int, Field(ge=0, le=64)] = 8
     """Named facts in a recall drill. With 0 there are no drills."""
-    drill_weight: Weight = 0.015
+    drill_weight: Weight = 0.007
     """The weight of an answer's loss, beside the attention transfer."""
-    drill_from: Fraction = 0.4
+    drill_from: Fraction = 0.17
     """Drills leave this share of the layers, the lowest ones, alone."""
-    long_weight: Weight = 0.8
+    long_weight: Weight = 1.0
     """The weight of attention transfer beyond the base's window, beside that within it."""
-    far_share: Annotated[float, Field(gt=0, le=1)] = 0.1
+    far_share: Annotated[float, Field(gt=0, le=1)] = 0.06
     """The share of their weight that the teacher gives to keys beyond its window."""
     round_steps: Positive = 60
     """About this many steps use the same recorded rows."""
-    text_rows: Annotated[int, Field(gt=0, le=1024)] = 9
+    text_rows: Annotated[int, Field(gt=0, le=1024)] = 18
     """Rows of text that a round records."""
-    drill_rows: Annotated[int, Field(gt=0, le=1024)] = 30
-    """Drills that a round records."""
+    drill_rows: Annotated[int, Field(gt=0, le=1024)] = 6
+    """Backdrops that a round records. Each step plants new facts in one."""
     code_share: Share = 0.35
     """The share of rows that are code, from Python's standard library."""
-    sample_share: Share = 0.2
+    sample_share: Share = 0.3
     """The share that the base wrote itself. A chat model, which answers built-in prompts, gets twice this."""
-    sample_rows: Whole = 32
+    sample_rows: Whole = 96
     """Texts that the base writes. With 0, the user's data takes their share."""
     sample_tokens: Annotated[int, Field(ge=16, le=4096)] = 128
     """The length of each."""
