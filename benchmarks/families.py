@@ -76,9 +76,8 @@ def outcome(model_type: str, folder: Path, tokenizer: transformers.PreTrainedTok
         except longctx.LongctxError as error:
             if "add --portable" in str(error) and not portable:
                 continue
-            return "refused", str(error).removeprefix("This model cannot be extended: ").replace(
-                f"{model_type} ", "it ", 1
-            )
+            reason = str(error).removeprefix("This model cannot be extended: ")
+            return "refused", reason.replace(f"this {model_type} model", "it").replace(f"{model_type} ", "it ", 1)
         except Exception as error:
             return "CRASHED", f"{type(error).__name__}: {first_line(error)}"
         break
