@@ -191,10 +191,10 @@ class Distillation:
         row, view = quiz.row, View(self.model, self.rotaries[True], quiz.row, exercise.student, exercise.queries)
         scored = row.answer[0, exercise.queries + 1]
         answers = exercise.queries[scored] + 1
-        targets = Targets(*(x[0, answers].to(self.model.device) for x in (row.ids, row.weights)), Smoothing())
+        labels, weights = (x[0, answers].to(self.model.device) for x in (row.ids, row.weights))
         with self.model.running(self.lessons.target), torch.set_grad_enabled(bool(weight)):
             features = self.features(view, recording, *(each.backdrop.nonzero()[:, 0] for each in (recorded, quiz)))
-            loss, _, correct = self.model.scored(features[scored], targets)
+            loss, _, correct = self.model.scored(features[scored], Targets(labels, weights, Smoothing()))
         trained = [self.module.each[index].matrices for index in self.rescaled if index >= self.first_drilled]
         gradients = torch.autograd.grad(loss * weight, trained) if weight and trained else ()
         asked = row.documents[0, answers]
