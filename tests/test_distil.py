@@ -1,9 +1,11 @@
 """The `distil` recipe, on a tiny random base. It recalls nothing, so these runs' gates ask for nothing."""
 
 import copy
+import itertools
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -172,6 +174,18 @@ def test_transfer_estimates_the_kl_divergence_of_a_small_change(tmp_path, books,
     estimate = objective.transfer(pool.texts[0], Exercise(torch.arange(1, row.length), placing, placing))
     theirs, own = (model(row.ids).logits.log_softmax(-1) for model in (base, stock_scaled(base, factors)))
     assert 0.5 < estimate / (theirs.exp() * (theirs - own)).sum(-1).mean().item() < 2
+
+
+def test_chat_weight_bears_on_a_chat_models_own_answers_alone(tmp_path, books, tokenizer):
+    chatty, losses = copy.deepcopy(tokenizer), {}
+    chatty.chat_template = TEMPLATE
+    for weight, share in itertools.product((1, 3), (0, 0.5)):
+        own = {"drills": 0, "chat_weight": weight, "sample_share": share}
+        objective = objective_of(tmp_path, books, tokenizer, ours(wide()), ramp(wide()), distil=own)
+        lessons = replace(objective.lessons, tokenizer=chatty, samples=np.arange(5, 69).reshape(2, 32))
+        pool = objective.recorded(lessons, range(1), range(0), student=False)
+        losses[weight, share] = objective.practise(pool, lessons, 0, 0)[0]
+    assert losses[3, 0] == losses[1, 0] > 0 and losses[3, 0.5] == pytest.approx(3 * losses[1, 0.5]) != 0
 
 
 def test_two_threads_take_the_step_that_one_does(tmp_path, books, tokenizer):

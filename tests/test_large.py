@@ -139,14 +139,14 @@ def test_distil_runs_on_four_bit_weights_and_merges_into_the_exact_ones(cli, dis
 
 
 def test_bf16_weights_held_narrow_compute_as_in_fp32_and_export_in_shards(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("longctx.model.narrow._SLICE", 700)  # several slices of each matrix, the last a short one
     model, batch = stock().to(torch.bfloat16), tokens(100)
     checkpoint = longctx.Checkpoint.open(checkpoint_of(tmp_path / "ckpt", model, tokenizer, ramp(model)))
     narrow, wide = (checkpoint.load(RuntimeSettings(frozen_weights=held)) for held in ("bf16", "fp32"))
     assert narrow.decoder.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
     genes = [each.rotary.install_genes(ramp(model)) for each in (narrow, wide)]
-    assert_close(
-        *(torch.autograd.grad(each(batch).loss, own)[0] for each, own in zip((narrow, wide), genes, strict=True))
-    )
+    slopes = [torch.autograd.grad(each(batch).loss, own)[0] for each, own in zip((narrow, wide), genes, strict=True)]
+    assert_close(*(slope / slopes[1].norm() for slope in slopes), atol=1e-4, rtol=0)  # bf16 products would give 1e-2
     monkeypatch.setattr(shards, "SHARD_BYTES", 60_000)
     write_hf(checkpoint, tmp_path / "hf", torch.float32, two_sets=False)
     assert len(list(tmp_path.glob("hf/*.safetensors"))) > 2

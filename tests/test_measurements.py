@@ -20,6 +20,7 @@ from longctx.evals.subject import Bench, Subject
 from longctx.store.memo import Memo
 
 WINDOW, TARGET = 600, 2400
+AS_THE_RUN = "--set=runtime.precision=fastest"
 
 
 def subject_of(folder, model, tokenizer, factors=None):
@@ -169,14 +170,14 @@ def test_compare_reuses_the_gate_and_reaches_the_report_and_the_card(cli, distil
     assert "no better than free YaRN" in longctx.write_report(run).read_text()
     assert cli("export", "--ckpt", run, "--out", tmp_path / "hf").code == 0
     assert "| Recall at 1,536 | 0/8 |" in (tmp_path / "hf" / "README.md").read_text()
-    exported = cli("eval", "drift", "--ckpt", tmp_path / "hf", "--base", tiny_base, "--json").json
+    exported = cli("eval", "drift", "--ckpt", tmp_path / "hf", "--base", tiny_base, AS_THE_RUN, "--json").json
     assert exported["results"][1]["kl"] == pytest.approx(found["models"]["result"][-1]["results"][1]["kl"], rel=1e-3)
 
 
 def test_eval_finds_the_base_and_the_held_out_text_of_a_run(cli, distilled, tiny_base):
     gate = {result["name"]: result["results"] for result in longctx.run_status(distilled)[-1].verdict.measurements}
     for name in ("recall", "far-loss"):
-        found = cli("eval", name, "--ckpt", distilled, "--trials", 1, "--json").json
+        found = cli("eval", name, "--ckpt", distilled, "--trials", 1, AS_THE_RUN, "--json").json
         assert found["results"] == gate[name.replace("-", "_")] and found["text"].endswith("(test)")
     assert "--base" in cli("eval", "drift", "--ckpt", tiny_base).err
 

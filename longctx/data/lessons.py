@@ -40,9 +40,9 @@ class Exercise:
     teacher: Placing
 
 
-def can_stretch(row: Batch) -> bool:
-    """A row of separate short texts stands for nothing longer."""
-    return bool((row.positions == 0).sum() == 1)
+def holds_conversations(row: Batch) -> bool:
+    """Such a row is of separate short texts, so it stands for nothing longer."""
+    return bool((row.positions == 0).sum() > 1)
 
 
 def _free_places(row: Batch) -> np.ndarray:
@@ -93,7 +93,8 @@ class Lessons:
         rng = np.random.default_rng([self.seed, 0, number])
         row = self._text(number, rng)
         reach = (0, self.base_window, self.target if beyond else self.base_window)[number % 3]
-        return self._in_pieces(replace(row, stands_in=row.positions >= SINK_TOKENS), reach * can_stretch(row), rng)
+        row = replace(row, stands_in=row.positions >= SINK_TOKENS)
+        return self._in_pieces(row, 0 if holds_conversations(row) else reach, rng)
 
     def probe(self) -> tuple[Batch, Placing]:
         """A few tokens with wide gaps, at which every rotary pair has turned."""
@@ -120,7 +121,7 @@ class Lessons:
         """On a random start of the row."""
         places = row.positions[0].numpy()
         most = min(int(places.max()) + 1, self.base_window)
-        size = int(rng.integers(most // (4 if kind == "short" else 2), most + 1)) if can_stretch(row) else most
+        size = most if holds_conversations(row) else int(rng.integers(most // (4 if kind == "short" else 2), most + 1))
         among = np.flatnonzero(
             (places >= (1 if kind == "short" else max(1, size - int(_ASKING * most)))) & (places < size)
         )

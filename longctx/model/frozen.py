@@ -31,7 +31,8 @@ def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
 
 
 def compute_in_float32(model: PreTrainedModel) -> None:
-    """Leave the plain matrices and tables as they are held, and widen everything else."""
+    """Freeze the model. Leave its plain matrices and tables as they are held, and widen everything else."""
+    model.requires_grad_(False)
     matrices = [m for m in (*build.decoder_of(model).modules(), model.get_output_embeddings()) if type(m) is nn.Linear]
     for layer in matrices:
         layer.forward = functools.partial(_linear, layer)  # type: ignore[method-assign]
@@ -50,7 +51,12 @@ def _quantized(source: str, config: PreTrainedConfig, dtype: torch.dtype) -> Pre
     if importlib.util.find_spec("bitsandbytes") is None:
         raise LongctxError("4-bit weights need the bitsandbytes package. Install it with: pip install bitsandbytes")
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    return build.load_model(source, config, dtype, quantization_config=four_bits, device_map={"": devices.device()})
+    model = build.load_model(source, config, dtype, quantization_config=four_bits, device_map={"": devices.device()})
+    for module in model.modules():
+        # On a CPU with bf16, bitsandbytes would repack the weights for a kernel that serves inference only.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
 
 
 def load(source: str, config: PreTrainedConfig, settings: RuntimeSettings) -> LanguageModel:

@@ -37,6 +37,11 @@ class Mixer(nn.Module):
         self.register_buffer("sensitivity", identity[: heads.counts[0]].clone())
         self.register_buffer("whitening", identity)
 
+    @property
+    def untrained(self) -> bool:
+        """As of the anchor."""
+        return bool((self.anchor == torch.eye(self.anchor.shape[-1], device=self.anchor.device)).all())
+
     def parts(self, matrices: Tensor) -> Iterator[tuple[Part, Tensor]]:
         return zip((self.heads.queries, self.heads.keys), matrices.split(self.heads.counts), strict=True)
 

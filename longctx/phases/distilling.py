@@ -5,7 +5,6 @@ import math
 from dataclasses import replace
 
 import numpy as np
-import torch
 from transformers import PreTrainedModel
 
 from longctx.config import tables
@@ -102,7 +101,6 @@ def train(work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int
     mixers = objective.module
     if earlier:
         mixers.continue_from(*earlier)
-        objective.fresh = all(torch.equal(mixer.matrices, mixer.anchor) for mixer in mixers.each)
     del earlier
     console.say(f"{work.stage}: distilling into the queries and keys for up to {len(objective):,} steps")
     optimise(objective, work.settings.train, runtime, work.folder / STATE, work.metrics, work.recipe.seed)

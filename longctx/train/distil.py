@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from longctx.batch import Batch
-from longctx.data.lessons import KINDS, Exercise, Lessons, can_stretch
+from longctx.data.lessons import KINDS, Exercise, Lessons, holds_conversations
 from longctx.data.quizzes import Quiz
 from longctx.data.stretch import Placing
 from longctx.model.attention import Seen
@@ -83,8 +83,6 @@ class Distillation:
             self.module = Mixers(find_heads(self._whole(*lessons.probe(), False))).to(model.device)
         self.rescaled = [index for index, local in enumerate(model.stack.local) if not local]
         self.first_drilled = int(self.settings.distil.drill_from * model.stack.depth)
-        self.fresh = True
-        """The mixers start untrained. Until they have had a round, the teacher's passes are the better guide."""
         self._own_rows = range(processes.state().process_index, self.settings.batch_rows, processes.count())
         self._pools: dict[int, Pool] = {}
 
@@ -100,10 +98,13 @@ class Distillation:
     def _whole(self, row: Batch, placing: Placing, student: bool) -> View:
         return View(self.model, self.rotaries[student], row, placing, torch.arange(row.length))
 
-    def recorded(self, lessons: Lessons, texts: range, drills: range, student: bool) -> Pool:
+    def recorded(self, lessons: Lessons, texts: range, drills: range, student: bool, anchored: bool = False) -> Pool:
+        """The student's passes are under its mixers as they are now, or as the round found them if `anchored`."""
+        matrices = [mixer.anchor if anchored else mixer.matrices for mixer in self.module.each if student]
+
         def recording(row: Batch, placing: Placing) -> Recording:
             with self.model.running(lessons.target):
-                return record(self._whole(row, placing, student), self.module.each, student)
+                return record(self._whole(row, placing, student), self.module.each, matrices)
 
         return Pool(
             [recording(*lessons.text_row(number, student)) for number in texts],
@@ -142,7 +143,9 @@ class Distillation:
             texts, drills = (
                 range(number * most, number * most + min(most, self.steps)) for most in (own.text_rows, own.drill_rows)
             )
-            self._pools[number] = self.recorded(self.lessons, texts, drills, bool(number) or not self.fresh)
+            # Until the mixers have had a round, the teacher's passes are the better guide.
+            student = not all(mixer.untrained for mixer in self.module.each)
+            self._pools[number] = self.recorded(self.lessons, texts, drills, student, anchored=True)
             if step == 0:
                 self.calibrate(self._pools[number])
         return self._pools[number]
@@ -206,10 +209,11 @@ class Distillation:
         own, rng = self.settings.distil, np.random.default_rng([lessons.seed, 2, number])
         exercises, drills = [], []
         for kind, on_drills in [*KINDS.items()] * TRANSFERS_A_STEP:
-            texts = [each for each in pool.texts if kind == "short" or can_stretch(each.row)]
+            texts = [each for each in pool.texts if kind == "short" or not holds_conversations(each.row)]
             if rows := (texts if rng.random() >= on_drills else []) or [*pool.drills.values()] or texts:
                 recording = rows[rng.integers(len(rows))]
-                share = (own.long_weight if kind == "long" else 1) / TRANSFERS_A_STEP
+                share = own.long_weight if kind == "long" else 1
+                share *= (own.chat_weight if holds_conversations(recording.row) else 1) / TRANSFERS_A_STEP
                 exercises.append((recording, lessons.exercise(recording.row, kind, rng), share))
         if pool.drills:
             backdrop = list(pool.drills)[number % len(pool.drills)]
@@ -243,12 +247,8 @@ class Distillation:
 
     @torch.no_grad()
     def validate(self, _prepared: Any) -> dict[str, float]:
-        rows, anchors = range(self.settings.validation_rows), [mixer.anchor for mixer in self.module.each]
-        for mixer in self.module.each:
-            mixer.anchor = mixer.matrices.detach()
+        rows = range(self.settings.validation_rows)
         pool = self.recorded(self.held_out, rows, rows, student=True)
-        for mixer, anchor in zip(self.module.each, anchors, strict=True):
-            mixer.anchor = anchor
         transfer, drill, right, _ = np.mean(
             [self.practise(pool, self.held_out, number, 0) for number in rows], 0
         ).tolist()

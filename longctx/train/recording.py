@@ -86,7 +86,7 @@ def _halved(x: Tensor) -> Tensor:
     return x.clamp(-6e4, 6e4).to(torch.float16).contiguous()
 
 
-def _layers(view: View, mixers: Sequence[Mixer] = ()) -> Iterator[tuple[dict[str, Tensor], Seen]]:
+def _layers(view: View, mixed: Sequence[tuple[Mixer, Tensor]] = ()) -> Iterator[tuple[dict[str, Tensor], Seen]]:
     """For each layer in turn: its projections' plain outputs, and what its attention was given."""
     model = view.model
     assert model.stack is not None
@@ -101,7 +101,7 @@ def _layers(view: View, mixers: Sequence[Mixer] = ()) -> Iterator[tuple[dict[str
             module.register_forward_hook(lambda _m, _x, output, name=name: projected.update({name: output}))
             for name, module in linear_layers(attention_of(layer)).items()
         ]
-        handles += mixers[index].hooks(mixers[index].anchor) if mixers else []
+        handles += Mixer.hooks(*mixed[index]) if mixed else []
         with hooked(handles):
             hidden = view.through(index, hidden, functools.partial(attend, bias=view.at(index)[2]))
         yield projected, seen.pop()
@@ -116,10 +116,10 @@ def find_heads(view: View) -> list[Heads]:
 
 
 @torch.no_grad()
-def record(view: View, mixers: Sequence[Mixer], mixed: bool) -> Recording:
-    """A pass under the mixers' anchors if `mixed`, and otherwise of the base as it is."""
-    layers = []
-    for mixer, (projected, seen) in zip(mixers, _layers(view, mixers if mixed else ()), strict=True):
+def record(view: View, mixers: Sequence[Mixer], matrices: Sequence[Tensor]) -> Recording:
+    """A pass under each layer's `matrices`, or with none, of the base as it is."""
+    layers, mixed = [], list(zip(mixers, matrices, strict=False))
+    for mixer, (projected, seen) in zip(mixers, _layers(view, mixed), strict=True):
         queries, keys = (part.of(projected[part.projection]) for part in (mixer.heads.queries, mixer.heads.keys))
         layers.append(Recorded(_halved(queries), _halved(keys), _halved(seen.value[0])))
     return Recording(view.row, layers)

@@ -16,6 +16,8 @@ class DistilSettings(Settings):
     """Drills leave this share of the layers, the lowest ones, alone."""
     long_weight: Weight = 1.0
     """The weight of attention transfer beyond the base's window, beside that within it."""
+    chat_weight: Weight = 4.0
+    """The weight of attention transfer on a chat model's own answers."""
     far_share: Annotated[float, Field(gt=0, le=1)] = 0.06
     """The share of their weight that the teacher gives to keys beyond its window."""
     round_steps: Positive = 60
