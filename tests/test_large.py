@@ -1,6 +1,5 @@
 """What a large model needs, tried on small ones and on configs."""
 
-import gc
 import json
 import shutil
 import weakref
@@ -76,17 +75,22 @@ def test_a_run_that_cannot_fit_does_not_start_without_an_override(cli, start, tm
     assert cli("run", *start, "--until", "pretrain", "--set", "runtime.ignore_plan=true").code == 0
 
 
-def test_one_model_is_alive_at_a_time(cli, distil_flags, tmp_path, monkeypatch):
-    alive, counts, real = weakref.WeakSet(), [], build.load_model
+@pytest.mark.parametrize("held", ["fp32", "bf16"])
+def test_one_model_is_alive_at_a_time(cli, distil_flags, tmp_path, monkeypatch, held):
+    alive, counts, real = weakref.WeakSet(), [], build.auto_class
 
-    def load(*arguments, **options):
-        gc.collect() if alive else None
-        counts.append(len(alive))
-        alive.add((model := real(*arguments, **options)).model.layers[0].mlp)
-        return model
+    def counted(config):
+        def from_pretrained(*arguments, **options):
+            counts.append(len(alive))
+            model, found = real(config).from_pretrained(*arguments, **options)
+            alive.update([model.model.layers[0].mlp.up_proj, model.lm_head])
+            return model, found
 
-    monkeypatch.setattr(build, "load_model", load)
-    assert cli("run", *distil_flags, "--run-dir", tmp_path / "run").code == 0
+        return SimpleNamespace(from_pretrained=from_pretrained, from_config=real(config).from_config)
+
+    monkeypatch.setattr(build, "auto_class", counted)
+    monkeypatch.setattr(build, "COLLECTED_FROM", 0)
+    assert cli("run", *distil_flags, f"--set=runtime.frozen_weights={held}", "--run-dir", tmp_path / "run").code == 0
     assert len(counts) > 10 and not any(counts)
 
 

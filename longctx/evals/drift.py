@@ -1,5 +1,6 @@
 """Drift: how far a model has moved from its base on short inputs, under the factors that it is served with."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,10 +93,8 @@ def _divergence(
 def _rows(subject: Subject, base: Subject, inputs: dict[str, list[Batch]]) -> list[dict[str, Any]]:
     """The base reads first, and only its head is kept while the model does."""
     model = base.load()
-    theirs, base_head = (
-        {kind: [_features(model, batch) for batch in batches] for kind, batches in inputs.items()},
-        model.head,
-    )
+    theirs = {kind: [_features(model, batch) for batch in batches] for kind, batches in inputs.items()}
+    base_head = copy.deepcopy(model.head)  # any one tensor of a weights file keeps all of that file mapped
     del model
     model, rows = subject.load(), []
     with console.progress(f"{subject.label}: drift", len(inputs)) as advance:

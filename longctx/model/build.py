@@ -23,7 +23,8 @@ from longctx.runtime import devices
 
 COLLECTED_FROM = 2e7
 """Parameters. A dropped model of this size is worth a garbage collection before the next one is loaded."""
-_LOADED: "weakref.WeakSet[PreTrainedModel]" = weakref.WeakSet()
+_LOADED: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
+"""Every module of such models: a patched one refers to itself, and so outlives its model."""
 
 
 @contextmanager
@@ -127,7 +128,7 @@ def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str, 
         if parameter.numel() and not all(bound.isfinite() for bound in parameter.detach().aminmax()):
             raise LongctxError(f"{source} is damaged: {name} holds NaN or infinite weights.")
     if parameter_counts(model)[0] >= COLLECTED_FROM:
-        _LOADED.add(model)
+        _LOADED.update(model.modules())
     return model
 
 

@@ -18,7 +18,7 @@ from longctx.model import footprint, proof, recurrent
 from longctx.model.attention import IMPLEMENTATION, Call, Crowding, Unsupported
 from longctx.model.build import decoder_of, rotary_places
 from longctx.model.hooks import hooked
-from longctx.model.loss import Smoothing, Targets, capped, head_forward, score_logits
+from longctx.model.loss import Smoothing, Targets, capped, head_forward, head_logits, score_logits
 from longctx.model.spec import ModelSpec, Path, geometry_of
 from longctx.model.stack import Stack
 from longctx.rope.factors import RopeFactors
@@ -254,10 +254,9 @@ class LanguageModel(nn.Module):
     @property
     def head(self) -> Callable[[Tensor], Tensor]:
         """From `hidden_states` to logits in fp32. It holds the output layer, and no more of the model."""
-        layer, scale, softcap = self.model.get_output_embeddings(), self._head_scale, self._softcap
-        if not scale:
+        if not self._head_scale:
             return Tensor.float
-        return lambda features: capped(layer(features * scale).float(), softcap)
+        return functools.partial(head_logits, self.model.get_output_embeddings(), self._head_scale, self._softcap)
 
     def logits(self, batch: Batch, wanted: Tensor | None = None) -> Tensor:
         """[rows, columns, vocabulary]. On a long batch, ask for few columns."""

@@ -35,6 +35,10 @@ def capped(logits: Tensor, softcap: float | None) -> Tensor:
     return torch.tanh(logits / softcap) * softcap if softcap else logits
 
 
+def head_logits(head: nn.Linear, scale: float, softcap: float | None, features: Tensor) -> Tensor:
+    return capped(head(features * scale).float(), softcap)
+
+
 def score_logits(logits: Tensor, targets: Targets, rows: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
     """The weighted sum of the objective, each token's plain negative log-likelihood, and whether it ranked first."""
     ids, smoothing = targets.ids[rows], targets.smoothing

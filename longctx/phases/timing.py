@@ -23,6 +23,8 @@ from longctx.train import distil
 _LAYERS_TIMED = 2
 _TOKENS_TIMED = 4
 _STEPS_TIMED = 5
+_SUSTAINED = 1.1
+"""Minutes of training run slower than a few seconds of it, most of all on a shared CPU."""
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -60,7 +62,7 @@ class Pace:
         own = settings.distil
         rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills)
         calibrating = 1.5 * min(own.text_rows, steps, distil.CALIBRATING_ROWS)  # half a row, forward and back
-        return steps * self.step(settings) + (own.rounds(steps) * rows + calibrating) * self.record
+        return _SUSTAINED * (steps * self.step(settings) + (own.rounds(steps) * rows + calibrating) * self.record)
 
     def prefill(self, length: float, after: float = 0) -> float:
         """Of the tokens from `after` on, the earlier ones being cached."""
