@@ -1,9 +1,10 @@
 """RULER through lm-evaluation-harness, whose prompts and scoring are used as they are. No other file imports it."""
 
 import importlib.metadata
+import io
 import random
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,6 +16,7 @@ from longctx import files
 from longctx.data.tokenizer import fingerprint
 from longctx.errors import LongctxError
 from longctx.model.build import explained
+from longctx.runtime import console
 
 OFFLINE_TASKS = ("niah_single_1", "niah_multikey_2", "niah_multikey_3", "ruler_vt", "ruler_cwe", "ruler_fwe")
 TASKS = (
@@ -57,7 +59,13 @@ def requests(tokenizer: PreTrainedTokenizerBase, name: str, length: int, seed: i
     key = files.digest([version(), fingerprint(tokenizer), name, length, seed, count])
     path = files.cache_folder("ruler") / f"{key}.json"
     if not path.exists():
-        with explained(f"build RULER's {name} at {length:,} tokens"):
+        console.say(f"The harness writes its prompts for {name} at {length:,} tokens")
+        chatter = io.StringIO()
+        with (
+            explained(f"build RULER's {name} at {length:,} tokens"),
+            redirect_stdout(chatter),
+            redirect_stderr(chatter),
+        ):
             built = _build(tokenizer, name, length, seed, count)
         files.write_record(path, {"requests": built})
     return list(files.read_record(path, "Remove it and it is made again.")["requests"])

@@ -137,6 +137,7 @@ class Distillation:
         number = step * rounds // self.steps
         if number not in self._pools:
             self._pools.clear()
+            devices.release_memory()  # or the heap grows by a part of each round's rows
             if step == 0 or (step - 1) * rounds // self.steps < number:  # otherwise this is a resume in mid-round
                 for mixer in self.module.each:
                     mixer.anchor.copy_(mixer.matrices.detach())
