@@ -50,7 +50,7 @@ from longctx.train.loop import optimise
 from longctx.train.recording import View
 
 PACE = timing.Pace(
-    load=0.01, per_token=1e-5, per_pair=1e-9, head=1e-6, decode=1e-4, sample=1e-3, record=0, practise=100, update=0
+    load=0.01, per_token=1e-5, per_pair=1e-9, head=1e-6, decode=1e-4, sample=1e-3, record=0, practise=90, update=0
 )
 
 
