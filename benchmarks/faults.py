@@ -49,6 +49,7 @@ def attempt(
         try:
             os.close(reader)
             os.dup2(writer, 2)
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup it is ignored, and would never stop a run
             with Path("log.txt").open("w") as sys.stdout:
                 if number != signal.SIGPIPE:
                     sys.stderr = sys.stdout
