@@ -21,7 +21,7 @@ from longctx.data.splits import Splits
 from longctx.data.stretch import Placing
 from longctx.model.spec import geometry_of
 from longctx.phases import distilling
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.rope.baselines import smooth_ramp
 from longctx.rope.geometry import scaled_config
 from longctx.runtime import devices
@@ -80,8 +80,8 @@ def distil_table(name: str, steps: int) -> None:
     recipe, base = longctx.load_recipe("distil", {"data.source": "builtin"}), longctx.Checkpoint.open(name)
     window, runtime, own = base.manifest.window, recipe.runtime, recipe.extend.train.distil
     factors = smooth_ramp(geometry_of(base.config), 4 * window)
-    work = Workspace(Stage("extend", 4 * window), Path(), recipe, Splits(recipe.data, base.tokenizer))
-    lessons = distilling.lessons_for(work, window, 4 * window)
+    ctx = StageContext(Stage("extend", 4 * window), Path(), recipe, Splits(recipe.data, base.tokenizer))
+    lessons = distilling.lessons_for(ctx, window, 4 * window)
 
     scaled = scaled_config(base.config, 4 * window, factors)
     student = AutoModelForCausalLM.from_pretrained(name, config=scaled, dtype=torch.float32).to(devices.device())
@@ -97,7 +97,7 @@ def distil_table(name: str, steps: int) -> None:
     theirs = tokens / (time.perf_counter() - started)
 
     devices.keep_freed_memory()  # it lasts for the process, so stock transformers went first
-    objective = distilling.objective_for(work, base.load(runtime), factors, lessons)
+    objective = distilling.objective_for(ctx, base.load(runtime), factors, lessons)
     optimizer, tokens, started = objective.optimizer(), 0, time.perf_counter()
     pool = objective.recorded(lessons, range(1), range(2), student=True)
     recording = (time.perf_counter() - started) / 3 * (own.text_rows + own.drill_rows) / own.round_steps

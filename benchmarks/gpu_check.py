@@ -30,7 +30,7 @@ from longctx.model.budget import Budget, Hardware
 from longctx.model.decode import Decoder
 from longctx.model.language import LanguageModel
 from longctx.phases import distilling
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.rope.baselines import smooth_ramp
 from longctx.runtime import devices
 
@@ -61,14 +61,14 @@ def build() -> Any:
     return model.requires_grad_(False)
 
 
-def timed(work: Callable[[], object]) -> dict[str, float] | None:
+def timed(ctx: Callable[[], object]) -> dict[str, float] | None:
     """None if memory ran out. On a CPU the peak is that of the whole process so far."""
     devices.release_memory()
     if GPU:
         torch.cuda.reset_peak_memory_stats()
     started = time.perf_counter()
     try:
-        work()
+        ctx()
         if GPU:
             torch.cuda.synchronize()
     except torch.OutOfMemoryError:
@@ -85,8 +85,8 @@ def against_the_plan() -> dict[str, Any]:
     model = LanguageModel(build(), recipe.runtime)
     window, factors = model.rotary.geometry.window, smooth_ramp(model.rotary.geometry, TARGET)
     tokenizer = train_tokenizer([Document("this file", [Path(__file__).read_text()])], 512)
-    work = Workspace(Stage("extend", TARGET), Path(), recipe, Splits(recipe.data, tokenizer))
-    objective = distilling.objective_for(work, model, factors, distilling.lessons_for(work, window, TARGET))
+    ctx = StageContext(Stage("extend", TARGET), Path(), recipe, Splits(recipe.data, tokenizer))
+    objective = distilling.objective_for(ctx, model, factors, distilling.lessons_for(ctx, window, TARGET))
     optimizer, accelerator = objective.optimizer(), devices.new_accelerator(recipe.runtime)
 
     def step(objective: Any, optimizer: Any, number: int) -> None:

@@ -35,8 +35,8 @@ from longctx.model.spec import geometry_of
 from longctx.phases.searching import extension_problem
 from longctx.rope.baselines import closed_forms, critical_family, usual_scale
 from longctx.search.fitness import Fitness, SearchWindows
-from longctx.search.ledger import Ledger
 from longctx.search.run import evolve
+from longctx.search.score_cache import ScoreCache
 from longctx.store.folder import resolve_checkpoint
 from longctx.train.next_token import train
 
@@ -50,7 +50,7 @@ MEMETIC = {"positions": 256, "windows": 3, "generations": 8}
 TAIL = {"window": "weighted", "skip_chunks": 8, "skip_layout": "tail"}
 
 
-class Subject:
+class EvalModel:
     """A checkpoint, the books in its tokens, and one target length."""
 
     def __init__(self, source: str | Path, books: str, target: int | None = None) -> None:
@@ -72,29 +72,29 @@ class Subject:
 
     def passkey(self, factors: longctx.RopeFactors, trials: int, in_text: bool) -> str:
         self.model.install(factors)
-        examiner, done = retrieval.Examiner(self.prompter, 0, self.splits.test if in_text else None), []
-        examiner.run_all(Decoder(self.model), retrieval.plan_trials(self.prompter.suite, [self.target], trials), done)
+        evaluator, done = retrieval.Evaluator(self.prompter, 0, self.splits.test if in_text else None), []
+        evaluator.run_all(Decoder(self.model), retrieval.plan_trials(self.prompter.suite, [self.target], trials), done)
         return f"{retrieval.tally(done)[0][0]['correct']}/{trials}"
 
 
-def small_llama(args: argparse.Namespace) -> Subject:
+def small_llama(args: argparse.Namespace) -> EvalModel:
     args.work.mkdir(parents=True, exist_ok=True)
     (args.work / "empty.toml").touch()
     options = {"data": args.books, "run_dir": args.work / "small", "overrides": SMALL}
     # It learns from books alone, so it is not expected to retrieve.
     longctx.run(args.work / "empty.toml", accept_failed_gate=["pretrain"], **options)
-    return Subject(args.work / "small", args.books, TARGET)
+    return EvalModel(args.work / "small", args.books, TARGET)
 
 
 def timeline(
-    subject: Subject, seed: int, few_seeds: bool = False, **settings: object
+    subject: EvalModel, seed: int, few_seeds: bool = False, **settings: object
 ) -> list[tuple[float, longctx.RopeFactors]]:
     """The wall time at the end of each generation, and the best candidate so far by the search's own scores."""
     started, chosen, points = time.perf_counter(), SearchSettings.model_validate(settings), []
     windows = subject.windows(chosen, seed)
     problem = extension_problem(windows, subject.geometry, subject.checkpoint.manifest)
     problem, best = replace(problem, seeds=problem.seeds[:3]) if few_seeds else problem, None
-    for generation in evolve(Ledger(Fitness(subject.model, windows)), problem, chosen):
+    for generation in evolve(ScoreCache(Fitness(subject.model, windows)), problem, chosen):
         best = min(best or generation, generation, key=lambda each: each.loss)
         points.append((time.perf_counter() - started, best.best))
     return points
@@ -146,7 +146,7 @@ def small(args: argparse.Namespace) -> None:
 
 
 def ranking(args: argparse.Namespace) -> None:
-    subject = Subject(args.ckpt, args.books) if args.ckpt else small_llama(args)
+    subject = EvalModel(args.ckpt, args.books) if args.ckpt else small_llama(args)
     forms = closed_forms(subject.geometry, subject.target) | critical_family(subject.geometry, subject.target)
     # The unscaled model and PI are so much worse that any window ranks them right, which would flatter the result.
     shapes = [factors for name, factors in forms.items() if name not in ("unscaled", "PI")]
@@ -154,7 +154,7 @@ def ranking(args: argparse.Namespace) -> None:
 
     def losses(windows: int, **settings: object) -> list[float]:
         fitness = Fitness(subject.model, subject.windows(SearchSettings.model_validate(settings), 0))
-        return Ledger(fitness).losses(candidates, "fit", windows)
+        return ScoreCache(fitness).losses(candidates, "fit", windows)
 
     true, rows = losses(args.windows, positions=1024), []
     for layout, chunks in (("even", 4), ("tail", 8)):
@@ -169,7 +169,7 @@ def ranking(args: argparse.Namespace) -> None:
 
 
 def held_out(args: argparse.Namespace) -> None:
-    subject = Subject(args.ckpt, args.books)
+    subject = EvalModel(args.ckpt, args.books)
     forms = {
         name: factors for name, factors in closed_forms(subject.geometry, subject.target).items() if name in args.forms
     }
@@ -184,7 +184,7 @@ def held_out(args: argparse.Namespace) -> None:
 
 
 def skips(args: argparse.Namespace) -> None:
-    subject, rows = Subject(args.ckpt, args.books), []
+    subject, rows = EvalModel(args.ckpt, args.books), []
     factors, recipe = subject.checkpoint.manifest.factors, longctx.load_recipe("adopt")
     for kind in ("weighted", "plain", None):
         subject.model = LanguageModel(subject.checkpoint.weights(torch.float32))
@@ -205,8 +205,8 @@ def skips(args: argparse.Namespace) -> None:
 
 
 def whole_job(args: argparse.Namespace) -> None:
-    final = Subject(args.ckpt, args.books)
-    base = Subject(Path(args.ckpt) / "pretrain", args.books, final.target)
+    final = EvalModel(args.ckpt, args.books)
+    base = EvalModel(Path(args.ckpt) / "pretrain", args.books, final.target)
     forms, gate = closed_forms(base.geometry, base.target), final.checkpoint.verdict.results[-1]
     perplexity = final.perplexity(final.checkpoint.manifest.factors, args.windows)
     rows = [("longctx", f"{perplexity:.2f}", f"{gate['correct']}/{gate['trials']}")]

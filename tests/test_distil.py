@@ -43,7 +43,7 @@ from longctx.model.decode import Decoder
 from longctx.model.mixers import projections
 from longctx.model.sample import continue_all
 from longctx.phases import distilling, timing
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.runner import budget
 from longctx.runtime import devices
 from longctx.train.loop import optimise
@@ -57,14 +57,12 @@ PACE = timing.Pace(
 def workspace(tmp_path, books, tokenizer, **train):
     train = {"objective": "distil", "window": "weighted", "batch_rows": 1, "skip_tokens": 96} | train
     recipe = Recipe(extend={"train": train})
-    return Workspace(Stage("extend", 2048), tmp_path, recipe, Splits(DataSettings(source=str(books)), tokenizer))
+    return StageContext(Stage("extend", 2048), tmp_path, recipe, Splits(DataSettings(source=str(books)), tokenizer))
 
 
 def objective_of(tmp_path, books, tokenizer, model, factors=None, **train):
-    work, model = workspace(tmp_path, books, tokenizer, **train), model.requires_grad_(False)
-    return distilling.objective_for(
-        work, model, factors or model.rotary.factors, distilling.lessons_for(work, 256, 1024)
-    )
+    ctx, model = workspace(tmp_path, books, tokenizer, **train), model.requires_grad_(False)
+    return distilling.objective_for(ctx, model, factors or model.rotary.factors, distilling.lessons_for(ctx, 256, 1024))
 
 
 def wide(family="llama", **changes):

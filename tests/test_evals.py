@@ -13,7 +13,7 @@ from longctx.config.tables import bundled_names
 from longctx.data.needles import Prompter
 from longctx.evals import retrieval
 from longctx.evals.intervals import perplexity_interval, proportion_interval
-from longctx.evals.retrieval import Examiner, Trial
+from longctx.evals.retrieval import Evaluator, Trial
 
 SUITES = bundled_names("eval")
 TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -21,12 +21,12 @@ TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"
 
 def accuracy(tokenizer, suite, answer):
     """The score of a model that maps the prompt's text to `answer`'s."""
-    examiner, done = Examiner(Prompter(tokenizer, load_suite(suite)), 0), []
+    evaluator, done = Evaluator(Prompter(tokenizer, load_suite(suite)), 0), []
 
     def generate(prompt, count, _stop):
         return tokenizer.encode(answer(tokenizer.decode(prompt)))[:count]
 
-    examiner.run_all(generate, retrieval.plan_trials(examiner.prompter.suite, [600]), done)
+    evaluator.run_all(generate, retrieval.plan_trials(evaluator.prompter.suite, [600]), done)
     results, control = retrieval.tally(done)
     assert control["correct"] == 0
     return results[0]["accuracy"]
@@ -65,8 +65,8 @@ def test_the_prompt_and_the_answer_total_the_stated_tokens(tokenizer, suite, cha
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.chat_template, tokenizer.bos_token, tokenizer.add_bos_token = TEMPLATE, "<|endoftext|>", True
     seen = []
-    examiner = Examiner(Prompter(tokenizer, load_suite(suite), chat), 0)
-    examiner.run(lambda prompt, count, _: seen.extend([prompt, count]) or [], Trial(4001, 0, 0.5))
+    evaluator = Evaluator(Prompter(tokenizer, load_suite(suite), chat), 0)
+    evaluator.run(lambda prompt, count, _: seen.extend([prompt, count]) or [], Trial(4001, 0, 0.5))
     prompt, count = seen
     assert len(prompt) + count == 4001 and count < 40
     assert tokenizer.decode(prompt).startswith("<user>" if chat else "<|endoftext|>")
@@ -89,9 +89,9 @@ def test_decoded_text_is_compared(answer, right):
 
 
 def test_depths_are_spread_evenly(tokenizer):
-    examiner = Examiner(Prompter(tokenizer, load_suite("passkey")), 0)
-    for trial in retrieval.plan_trials(examiner.prompter.suite, [5000], 5)[3:]:
-        prompt, task = examiner.prompt(trial)
+    evaluator = Evaluator(Prompter(tokenizer, load_suite("passkey")), 0)
+    for trial in retrieval.plan_trials(evaluator.prompter.suite, [5000], 5)[3:]:
+        prompt, task = evaluator.prompt(trial)
         text = tokenizer.decode(prompt)
         assert text.index(task.expected[0]) / len(text) == pytest.approx(trial.index / 4, abs=0.03)
 

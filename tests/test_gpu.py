@@ -65,7 +65,9 @@ def test_compiled_flex_attention_matches_the_blocked_path_at_more_than_eight_len
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         for length in range(200, 1500, 128):
             q, k, v = (torch.randn(1, heads, length, 64, device="cuda") for heads in (4, 2, 2))
-            call = attention.Call(crowding=attention.Crowding.of(with_gap(tokens(length), 90, 9999, True).to(q.device)))
+            call = attention.AttentionArgs(
+                skip_bias=attention.SkipBias.of(with_gap(tokens(length), 90, 9999, True).to(q.device))
+            )
             assert_close(
                 attention.flex(q, k, v, call, 0.125), attention._blocked(q, k, v, call, scale=0.125), atol=5e-3, rtol=0
             )

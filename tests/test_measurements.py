@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from longctx.store.cache import ResultCache
 from support import TEMPLATE, checkpoint_of, prose, ramp, stock
 
 import longctx
@@ -15,16 +16,15 @@ from longctx.config.sections.gate import DriftSettings, FarLossSettings, RecallS
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.data.splits import Splits
 from longctx.evals import comparison, drift, far_loss, harness, reading, recall
+from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
-from longctx.evals.subject import Bench, Subject
-from longctx.store.memo import Memo
 
 WINDOW, TARGET = 600, 2400
 AS_THE_RUN = "--set=runtime.precision=fastest"
 
 
 def subject_of(folder, model, tokenizer, factors=None):
-    return Subject(
+    return EvalModel(
         folder.name, longctx.Checkpoint.open(checkpoint_of(folder, model, tokenizer, factors)), RuntimeSettings()
     )
 
@@ -35,9 +35,9 @@ def model():
 
 
 @pytest.fixture
-def bench(tmp_path, model, tokenizer, books):
+def ctx(tmp_path, model, tokenizer, books):
     text = Splits(DataSettings(source=str(books)), tokenizer).test
-    return Bench(subject_of(tmp_path / "base", model, tokenizer), text, 0, Memo())
+    return EvalContext(subject_of(tmp_path / "base", model, tokenizer), text, 0, ResultCache())
 
 
 @dataclass
@@ -61,10 +61,10 @@ class Reader:
         return self.tokenizer.encode(f" {found[0] if found else 'what'}{self.ending}")[:count]
 
 
-def read_by(monkeypatch, bench, reader):
+def read_by(monkeypatch, ctx, reader):
     """A subject that reads as `reader` does, beside a base that reads without fault."""
-    longer = replace(bench.base, label="long").under_yarn(TARGET)
-    monkeypatch.setattr(Subject, "load", lambda self: reader if self is longer else Reader(reader.tokenizer))
+    longer = replace(ctx.base, label="long").under_yarn(TARGET)
+    monkeypatch.setattr(EvalModel, "load", lambda self: reader if self is longer else Reader(reader.tokenizer))
     monkeypatch.setattr(reading, "Decoder", lambda loaded: loaded)
     return longer
 
@@ -73,59 +73,59 @@ def read_by(monkeypatch, bench, reader):
     ("flaw", "most"), [({"reach": WINDOW}, 10), ({"by_name": False}, 4), ({"ending": "7"}, 0)], ids=str
 )
 def test_recall_fails_a_model_that_sees_only_its_old_window_ignores_the_name_or_runs_on(
-    monkeypatch, bench, tokenizer, flaw, most
+    monkeypatch, ctx, tokenizer, flaw, most
 ):
-    result = recall.measure(read_by(monkeypatch, bench, Reader(tokenizer, **flaw)), bench, RecallSettings(), TARGET)
+    result = recall.measure(read_by(monkeypatch, ctx, Reader(tokenizer, **flaw)), ctx, RecallSettings(), TARGET)
     assert result.results[0]["correct"] <= most and "the base has 32/32" in result.failures[0]
 
 
-def test_a_faultless_reader_passes_recall_and_far_loss(monkeypatch, bench, tokenizer):
-    subject = read_by(monkeypatch, bench, Reader(tokenizer))
-    result = recall.measure(subject, bench, RecallSettings(), TARGET)
+def test_a_faultless_reader_passes_recall_and_far_loss(monkeypatch, ctx, tokenizer):
+    subject = read_by(monkeypatch, ctx, Reader(tokenizer))
+    result = recall.measure(subject, ctx, RecallSettings(), TARGET)
     assert not result.failures and result.results[0]["by_depth"] == [[8, 8]] * 4
-    assert not far_loss.measure(subject, bench, FarLossSettings(), TARGET).failures
+    assert not far_loss.measure(subject, ctx, FarLossSettings(), TARGET).failures
 
 
-def test_far_loss_fails_a_model_that_far_tokens_confuse(monkeypatch, bench, tokenizer):
+def test_far_loss_fails_a_model_that_far_tokens_confuse(monkeypatch, ctx, tokenizer):
     result = far_loss.measure(
-        read_by(monkeypatch, bench, Reader(tokenizer, clear=WINDOW)), bench, FarLossSettings(), TARGET
+        read_by(monkeypatch, ctx, Reader(tokenizer, clear=WINDOW)), ctx, FarLossSettings(), TARGET
     )
     assert result.results[0]["ratio"] == pytest.approx(torch.e) and "above 1.02" in result.failures[0]
 
 
-def test_a_cropped_base_recalls_only_the_last_quarter(monkeypatch, bench, tokenizer):
-    read_by(monkeypatch, bench, Reader(tokenizer))
-    by_depth = recall.measure(replace(bench.base, crops=True), bench, RecallSettings(), TARGET).results[0]["by_depth"]
+def test_a_cropped_base_recalls_only_the_last_quarter(monkeypatch, ctx, tokenizer):
+    read_by(monkeypatch, ctx, Reader(tokenizer))
+    by_depth = recall.measure(replace(ctx.base, crops=True), ctx, RecallSettings(), TARGET).results[0]["by_depth"]
     assert [right for right, _ in by_depth[:3]] == [0, 0, 0] and by_depth[3][0] > 0
 
 
-def test_a_reading_is_exactly_its_length_and_asks_the_same_at_every_length(bench, tokenizer):
-    short, long = (reading.set_paper(tokenizer, bench.text, length, 0, 1) for length in (WINDOW, TARGET))
+def test_a_reading_is_exactly_its_length_and_asks_the_same_at_every_length(ctx, tokenizer):
+    short, long = (reading.set_paper(tokenizer, ctx.text, length, 0, 1) for length in (WINDOW, TARGET))
     assert len(long.document) + max(len(each.ids) + each.room for each in long.questions) == TARGET
     assert [each.expected for each in short.questions] == [each.expected for each in long.questions]
     assert not re.search(r"\d", tokenizer.decode(long.document[long.is_text]))
 
 
-def test_drift_passes_the_base_and_fails_a_model_that_has_moved(tmp_path, bench, model, tokenizer):
-    same = drift.measure(bench.base, bench, DriftSettings(), TARGET)
+def test_drift_passes_the_base_and_fails_a_model_that_has_moved(tmp_path, ctx, model, tokenizer):
+    same = drift.measure(ctx.base, ctx, DriftSettings(), TARGET)
     assert not same.failures and [(row["kl"], row["ratio"]) for row in same.results] == [(0, 1)] * 3
     model.lm_head.weight.data *= 1.5
-    moved = drift.measure(subject_of(tmp_path / "moved", model, tokenizer), bench, DriftSettings(), TARGET)
+    moved = drift.measure(subject_of(tmp_path / "moved", model, tokenizer), ctx, DriftSettings(), TARGET)
     assert [row["kind"] for row in moved.results] == ["test text", "code", "technical prose"]
     assert len(moved.failures) == 3
 
 
-def test_drift_is_stock_transformers_loss_and_kl_under_the_served_factors(tmp_path, bench, model, tokenizer):
+def test_drift_is_stock_transformers_loss_and_kl_under_the_served_factors(tmp_path, ctx, model, tokenizer):
     scaled = subject_of(tmp_path / "scaled", model, tokenizer, ramp(model))
-    row = drift.measure(scaled, bench, DriftSettings(length=50, windows=1), TARGET).results[0]
-    ids = drift._windows(bench.text, 50, 1)[0].ids
+    row = drift.measure(scaled, ctx, DriftSettings(length=50, windows=1), TARGET).results[0]
+    ids = drift._windows(ctx.text, 50, 1)[0].ids
     served, base = type(model).from_pretrained(tmp_path / "scaled")(ids, labels=ids), model(ids, labels=ids)
     own, expected = (each.logits[0, :-1].log_softmax(-1) for each in (served, base))
     assert row["ratio"] == pytest.approx((served.loss - base.loss).exp().item(), rel=1e-4)
     assert row["kl"] == pytest.approx((expected.exp() * (expected - own)).sum(-1).mean().item(), rel=1e-3)
 
 
-def test_drift_fails_a_chat_model_that_no_longer_ends_its_turn(tmp_path, bench, model, tokenizer):
+def test_drift_fails_a_chat_model_that_no_longer_ends_its_turn(tmp_path, ctx, model, tokenizer):
     chatty = copy.deepcopy(tokenizer)
     chatty.chat_template = TEMPLATE
     model.model.embed_tokens.weight.data[:, 0] = 50  # every state is then the same, and one logit decides
@@ -133,9 +133,9 @@ def test_drift_fails_a_chat_model_that_no_longer_ends_its_turn(tmp_path, bench, 
     for name, logit in (("stops", 9), ("rambles", -9)):
         model.lm_head.weight.data[chatty.eos_token_id, 0] = logit
         subjects.append(subject_of(tmp_path / name, model, chatty))
-    bench = replace(bench, base=subjects[0])
-    assert not drift.measure(subjects[0], bench, DriftSettings(), TARGET).failures
-    failures = " ".join(drift.measure(subjects[1], bench, DriftSettings(), TARGET).failures)
+    ctx = replace(ctx, base=subjects[0])
+    assert not drift.measure(subjects[0], ctx, DriftSettings(), TARGET).failures
+    failures = " ".join(drift.measure(subjects[1], ctx, DriftSettings(), TARGET).failures)
     assert (
         "it ends 0 of 12 turns, and the base ends 12" in failures and "KL from the base on its own answers" in failures
     )
@@ -164,9 +164,9 @@ def test_compare_reuses_the_gate_and_reaches_the_report_and_the_card(cli, distil
     found = cli("compare", "--run-dir", run, "--with", tiny_base, "--json").json
     assert found["table"][0] == ["", "base, cropped", "YaRN", "result", str(tiny_base)] and not found["better"]
     assert found["models"]["result"][1:] == longctx.run_status(run)[-1].verdict.measurements
-    memo = (run / "memo.json").stat().st_mtime_ns
+    cache = (run / "memo.json").stat().st_mtime_ns
     assert "no better than free YaRN" in cli("compare", "--run-dir", run).out
-    assert (run / "memo.json").stat().st_mtime_ns == memo
+    assert (run / "memo.json").stat().st_mtime_ns == cache
     assert "no better than free YaRN" in longctx.write_report(run).read_text()
     assert cli("export", "--ckpt", run, "--out", tmp_path / "hf").code == 0
     assert "| Recall at 1,536 | 0/8 |" in (tmp_path / "hf" / "README.md").read_text()

@@ -22,7 +22,7 @@ from torch.testing import assert_close
 from longctx import LongctxError, RopeFactors
 from longctx.config.sections.model import ModelSettings
 from longctx.model import attention, loss, surgery
-from longctx.model.attention import Call, Crowding, attend, flex
+from longctx.model.attention import AttentionArgs, SkipBias, attend, flex
 from longctx.model.decode import Decoder
 from longctx.model.loss import Smoothing
 
@@ -46,18 +46,22 @@ def test_attention_equals_the_dense_formula(window, queries, monkeypatch):
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 9)
     (q, k, v), distance = qkv(50), torch.arange(50)[:, None] - torch.arange(50)
     expected = dense(q, k, v, (distance >= 0) & (distance < (window or 50)))
-    assert_close(attend(q[:, :, -queries:], k, v, Call(window=window), **PLAIN), expected[:, :, -queries:], **CLOSE)
+    assert_close(
+        attend(q[:, :, -queries:], k, v, AttentionArgs(window=window), **PLAIN), expected[:, :, -queries:], **CLOSE
+    )
     picked = torch.tensor([0, 11, 30])
     assert_close(
-        attend(q[:, :, picked], k, v, Call(window=window, queries=picked), **PLAIN), expected[:, :, picked], **CLOSE
+        attend(q[:, :, picked], k, v, AttentionArgs(window=window, queries=picked), **PLAIN),
+        expected[:, :, picked],
+        **CLOSE,
     )
 
 
 def test_weighted_skips_make_up_the_true_number_of_keys():
     batch = with_gap(tokens(24, rows=2), 12, 1000, weighted=True)
     batch.stands_in[:, 3] = False  # a needle
-    crowding = Crowding.of(batch)
-    weights = crowding.bias(torch.tensor(0), torch.tensor(23), torch.arange(24)).exp()
+    skip_bias = SkipBias.of(batch)
+    weights = skip_bias.bias(torch.tensor(0), torch.tensor(23), torch.arange(24)).exp()
     assert weights.sum() == pytest.approx(1024)
     assert weights[3] == 1 and weights[12:].eq(1).all() and weights[4] == pytest.approx(1 + 1000 / 11)
 
@@ -65,7 +69,7 @@ def test_weighted_skips_make_up_the_true_number_of_keys():
 @pytest.mark.filterwarnings("ignore:flex_attention")
 def test_flex_attention_equals_the_blocked_path():
     batch = with_gap(tokens(24, rows=2), 12, 1000, weighted=True)
-    call = Call(crowding=Crowding.of(batch), documents=(torch.arange(24) > 4).int().expand(2, -1))
+    call = AttentionArgs(skip_bias=SkipBias.of(batch), documents=(torch.arange(24) > 4).int().expand(2, -1))
     assert_close(flex(*qkv(24), call, 0.3), attend(*qkv(24), call, **PLAIN), **CLOSE)
 
 

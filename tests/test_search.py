@@ -8,10 +8,10 @@ from support import checkpoint_of, stock
 
 from longctx import RopeFactors, search_factors
 from longctx.config.sections.search import SearchSettings
-from longctx.search import ledger as ledger_module
+from longctx.search import score_cache
 from longctx.search.fitness import Fitness
 from longctx.search.genetic import START_TOKENS
-from longctx.search.ledger import Ledger
+from longctx.search.score_cache import ScoreCache
 from longctx.search.run import Problem, evolve, run_search
 
 IDEAL = np.log([1, 1.3, 2.2, 4, 7, 9, 1.25])
@@ -27,7 +27,7 @@ def bowl(job):
 
 
 def recording(jobs, score=bowl):
-    return Ledger(lambda job: jobs.append(job) or score(job))
+    return ScoreCache(lambda job: jobs.append(job) or score(job))
 
 
 def distance(factors):
@@ -91,8 +91,8 @@ def test_the_best_baseline_is_refined_where_fitted_windows_favour_a_wrong_shape(
         return [-1.0, *[0.0] * 7 * job.gradient] if near_decoy else bowl(job)
 
     problem = replace(PROBLEM, seeds=[*SEEDS, decoy])
-    assert run_search(Ledger(misleading), problem, SearchSettings()).winner != "searched"
-    outcome = run_search(Ledger(misleading), replace(problem, refine_steps=16), SearchSettings())
+    assert run_search(ScoreCache(misleading), problem, SearchSettings()).winner != "searched"
+    outcome = run_search(ScoreCache(misleading), replace(problem, refine_steps=16), SearchSettings())
     assert outcome.winner == "searched"
     assert outcome.selection["refined NTK"] == pytest.approx(0.5, abs=0.01)  # the bowl's floor on these windows
 
@@ -106,7 +106,7 @@ def test_racing_drops_the_worst_after_one_window():
 
 def test_the_winner_never_loses_to_a_closed_form_on_the_selection_windows():
     outcome = run_search(
-        Ledger(lambda job: [0.0] if (job.pool, job.factors) == ("select", SEEDS[0]) else bowl(job)),
+        ScoreCache(lambda job: [0.0] if (job.pool, job.factors) == ("select", SEEDS[0]) else bowl(job)),
         PROBLEM,
         SearchSettings(),
     )
@@ -114,7 +114,9 @@ def test_the_winner_never_loses_to_a_closed_form_on_the_selection_windows():
 
 
 def test_without_room_for_gradients_it_evolves_and_says_so():
-    outcome = run_search(Ledger(lambda job: [] if job.gradient else bowl(job)), PROBLEM, SearchSettings(patience=10))
+    outcome = run_search(
+        ScoreCache(lambda job: [] if job.gradient else bowl(job)), PROBLEM, SearchSettings(patience=10)
+    )
     assert outcome.notes == ["Gradients do not fit in memory, so evolution goes on alone."]
     assert outcome.history[-1]["loss"] < outcome.history[0]["loss"]
 
@@ -125,7 +127,7 @@ def test_polishing_follows_the_true_loss_where_skip_windows_mislead():
         return bowl(replace(job, factors=skewed) if job.pool in ("fit", "validate") else job)
 
     plain, polished = (
-        run_search(Ledger(misleading), replace(PROBLEM, polish_steps=n), SearchSettings()) for n in (0, 16)
+        run_search(ScoreCache(misleading), replace(PROBLEM, polish_steps=n), SearchSettings()) for n in (0, 16)
     )
     assert distance(polished.factors) < 0.07 < distance(plain.factors)
 
@@ -135,51 +137,51 @@ def test_a_score_that_is_not_finite_ranks_last(strategy):
     def score(job):
         return [math.nan] * len(bowl(job)) if job.factors.factors[0] > 1.05 else bowl(job)
 
-    outcome = run_search(Ledger(score), PROBLEM, SearchSettings(strategy=strategy, generations=3))
+    outcome = run_search(ScoreCache(score), PROBLEM, SearchSettings(strategy=strategy, generations=3))
     assert all(row["best"]["factors"][0] <= 1.05 for row in outcome.history) and outcome.factors.factors[0] <= 1.05
 
 
 @pytest.mark.parametrize("strategy", ["genetic", "memetic"])
 def test_a_resumed_search_equals_an_unbroken_one(strategy):
-    settings, whole = SearchSettings(strategy=strategy, generations=3), Ledger(bowl)
+    settings, whole = SearchSettings(strategy=strategy, generations=3), ScoreCache(bowl)
     unbroken = run_search(whole, PROBLEM, settings)
     saved, scored = dict(list(whole.entries.items())[: len(whole.entries) // 2]), []
     remaining, state = len(whole.entries) - len(saved), random.getstate()
-    resumed = run_search(Ledger(lambda job: scored.append(job) or bowl(job), saved), PROBLEM, settings)
+    resumed = run_search(ScoreCache(lambda job: scored.append(job) or bowl(job), saved), PROBLEM, settings)
     assert random.getstate() == state and len(scored) == remaining
     assert [row["best"] for row in resumed.history] == [row["best"] for row in unbroken.history]
-    noisy = run_search(Ledger(lambda job: random.random() * 0 or bowl(job)), PROBLEM, settings)
+    noisy = run_search(ScoreCache(lambda job: random.random() * 0 or bowl(job)), PROBLEM, settings)
     assert resumed.factors == unbroken.factors == noisy.factors
 
 
 @pytest.mark.parametrize(("strategy", "polish"), [("genetic", 0), ("memetic", 0), ("memetic", 100)])
 def test_the_time_budget_covers_the_final_comparison(strategy, polish, monkeypatch):
     ticks = iter(range(10**6))  # each score takes one second of this clock
-    monkeypatch.setattr(ledger_module, "perf_counter", lambda: next(ticks))
-    ledger, settings = (
-        Ledger(bowl),
+    monkeypatch.setattr(score_cache, "perf_counter", lambda: next(ticks))
+    cache, settings = (
+        ScoreCache(bowl),
         SearchSettings(strategy=strategy, minutes=1.5, population=4, windows=2, patience=99),
     )
-    outcome = run_search(ledger, replace(PROBLEM, polish_steps=polish), settings)
-    assert 75 <= ledger.seconds <= 91 and outcome.winner == "searched"
+    outcome = run_search(cache, replace(PROBLEM, polish_steps=polish), settings)
+    assert 75 <= cache.seconds <= 91 and outcome.winner == "searched"
 
 
 def test_a_tight_budget_shrinks_the_comparison_and_still_has_a_finalist(monkeypatch):
     ticks = iter(range(0, 10**6, 10))
-    monkeypatch.setattr(ledger_module, "perf_counter", lambda: next(ticks))
-    ledger, good = Ledger(bowl), RopeFactors(tuple(np.exp(IDEAL[:-1])), 1.25)
-    ledger.charge_setup(25)
-    outcome = run_search(ledger, replace(PROBLEM, seeds=[good, *SEEDS]), SearchSettings(minutes=1.5))
-    assert ledger.seconds <= 95 and outcome.factors == good
+    monkeypatch.setattr(score_cache, "perf_counter", lambda: next(ticks))
+    cache, good = ScoreCache(bowl), RopeFactors(tuple(np.exp(IDEAL[:-1])), 1.25)
+    cache.charge_setup(25)
+    outcome = run_search(cache, replace(PROBLEM, seeds=[good, *SEEDS]), SearchSettings(minutes=1.5))
+    assert cache.seconds <= 95 and outcome.factors == good
     assert "no time to compare with PI, NTK" in outcome.notes[0] and not outcome.report
 
 
 def test_a_round_on_several_processes_costs_its_slowest_job(monkeypatch):
-    monkeypatch.setattr(ledger_module.processes, "count", lambda: 4)
-    monkeypatch.setattr(ledger_module.processes, "share", lambda _, jobs: [[1.0 + at, 0] for at in range(len(jobs))])
-    ledger = Ledger(bowl)
-    ledger.losses(SEEDS[:2], "fit", 1)
-    assert ledger.seconds == 2
+    monkeypatch.setattr(score_cache.processes, "count", lambda: 4)
+    monkeypatch.setattr(score_cache.processes, "share", lambda _, jobs: [[1.0 + at, 0] for at in range(len(jobs))])
+    cache = ScoreCache(bowl)
+    cache.losses(SEEDS[:2], "fit", 1)
+    assert cache.seconds == 2
 
 
 def test_the_search_command_resumes_and_writes_a_checkpoint(cli, tmp_path, tokenizer, books, interrupt):

@@ -22,7 +22,7 @@ from longctx.data.needles import Prompter
 from longctx.data.splits import Splits
 from longctx.data.windows import cut_window
 from longctx.phases import gating
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.search.fitness import SearchWindows
 from longctx.search.run import evolve
 from longctx.stages import finetune
@@ -108,10 +108,10 @@ def test_the_sizes_of_a_search():
 def test_a_gates_lengths_haystack_and_chat(splits, tmp_path):
     splits.tokenizer = copy.deepcopy(splits.tokenizer)
     splits.tokenizer.chat_template = TEMPLATE
-    stage = Workspace(PRETRAIN, tmp_path, Recipe(), splits)
+    stage = StageContext(PRETRAIN, tmp_path, Recipe(), splits)
     for settings, words in (({}, "river"), ({"haystack": "text"}, "harbour"), ({"chat": True}, "<user>")):
-        examiner, trials = gating.examination(stage, GateSettings(lengths=[300, 999], **settings), 500)
-        text = splits.tokenizer.decode(examiner.prompt(trials[-1])[0])
+        evaluator, trials = gating.suite_trials(stage, GateSettings(lengths=[300, 999], **settings), 500)
+        text = splits.tokenizer.decode(evaluator.prompt(trials[-1])[0])
         assert words in text and ("river" in text) != ("harbour" in text)
         assert [trial.length for trial in trials if not trial.control] == [300] * 20 + [500] * 20
 
@@ -127,6 +127,6 @@ def test_chat_data_is_read_from_its_column_and_only_answers_are_scored(splits, t
     (tmp_path / "template").write_text(TEMPLATE)
     chat = {"data": f"{tmp_path}/chat.jsonl", "column": "turns", "chat_template": f"{tmp_path}/template"}
     recipe = Recipe(finetune=chat | {"train": {"needle_share": 0.5, "batch_rows": 2}})
-    long, *short = finetune._mixture(Workspace(Stage("finetune"), tmp_path, recipe, splits), 128, 200)[0][0]
+    long, *short = finetune._mixture(StageContext(Stage("finetune"), tmp_path, recipe, splits), 128, 200)[0][0]
     assert torch.equal(long.weights > 0, long.answer)
     assert {splits.tokenizer.decode(row.ids[row.weights > 0]) for row in short} == {"sea<|endoftext|>"}

@@ -15,19 +15,21 @@ from longctx.data.splits import Splits
 from longctx.data.tokenizer import same_vocabulary
 from longctx.errors import LongctxError
 from longctx.evals import comparison, measurements
+from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
-from longctx.evals.subject import Bench, Subject
 from longctx.runner import planning, session
 from longctx.runner.request import Request
 from longctx.runtime import console, processes
+from longctx.store.cache import ResultCache
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import CHECKPOINT, COMPARISON, DEFAULT_RUN_DIR, RunFolder, resolve_checkpoint
-from longctx.store.memo import Memo
 
 
-def _measured(subject: Subject, bench: Bench, gate: GateSettings, lengths: list[int], drift: bool) -> list[Result]:
+def _measured(
+    subject: EvalModel, ctx: EvalContext, gate: GateSettings, lengths: list[int], drift: bool
+) -> list[Result]:
     wanted = [*(("recall", length) for length in lengths), ("far_loss", lengths[-1]), *[("drift", lengths[-1])] * drift]
-    return [measurements.measure(name, subject, bench, gate, length) for name, length in wanted]
+    return [measurements.measure(name, subject, ctx, gate, length) for name, length in wanted]
 
 
 def compare_run(
@@ -53,25 +55,27 @@ def compare_run(
     if trials is not None:
         gate = tables.validate(GateSettings, {name: {"texts": trials} for name in ("recall", "far_loss")}, "--trials")
     session.prepare_process(recipe)
-    base = Subject(comparison.CROPPED, Checkpoint.open(folder.of(PRETRAIN) / CHECKPOINT), recipe.runtime, crops=True)
-    result = Subject(comparison.RESULT, Checkpoint.open(last.checkpoint), recipe.runtime)
+    base = EvalModel(comparison.CROPPED, Checkpoint.open(folder.of(PRETRAIN) / CHECKPOINT), recipe.runtime, crops=True)
+    result = EvalModel(comparison.RESULT, Checkpoint.open(last.checkpoint), recipe.runtime)
     subjects = [base, base.under_yarn(result.window), result]
-    subjects += [Subject(str(each), Checkpoint.open(resolve_checkpoint(each)), recipe.runtime, True) for each in others]
+    subjects += [
+        EvalModel(str(each), Checkpoint.open(resolve_checkpoint(each)), recipe.runtime, True) for each in others
+    ]
     if len({subject.label for subject in subjects}) < len(subjects):
         raise LongctxError("Each --with needs a name of its own, other than result and YaRN. Write a folder as ./NAME.")
     exact = exact or [base.window, result.window]
     planning.refuse_oversized(result.checkpoint.config, recipe.runtime, exact[-1], decoding=True)
     results = {}
     with session.holding(folder.path):
-        memo = Memo(folder.path)
+        cache = ResultCache(folder.path)
         for subject in subjects:
             console.say(f"Measuring {subject.label}")
             tokenizer = subject.checkpoint.tokenizer
             comparable = same_vocabulary(tokenizer, base.checkpoint.tokenizer)
-            bench = Bench(base, Splits(recipe.data, tokenizer).test, recipe.seed, memo)
+            ctx = EvalContext(base, Splits(recipe.data, tokenizer).test, recipe.seed, cache)
             if not comparable:  # the base cannot read its tokens, so it stands in for the base itself
-                bench = replace(bench, base=subject.within(base.window))
-            results[subject.label] = _measured(subject, bench, gate, exact, drift=comparable)
+                ctx = replace(ctx, base=subject.within(base.window))
+            results[subject.label] = _measured(subject, ctx, gate, exact, drift=comparable)
         record: dict[str, Any] = {"stage": last.name, "checkpoint_digest": result.checkpoint.digest, "lengths": exact}
         record |= {"table": comparison.table(results), **comparison.judge(results, exact[-1])}
         record["models"] = {label: [asdict(each) for each in found] for label, found in results.items()}

@@ -38,11 +38,11 @@ def evaluate_retrieval(
     tables.validate(Recipe, {"seed": seed}, "eval")
     recipe, checkpoint, exact = open_at_lengths(ckpt, data, overrides, lengths)
     haystack = max(Splits(recipe.data, checkpoint.tokenizer).for_evaluation(), key=len) if data is not None else None
-    examiner = retrieval.Examiner(Prompter(checkpoint.tokenizer, wording, chat), seed, haystack)
+    evaluator = retrieval.Evaluator(Prompter(checkpoint.tokenizer, wording, chat), seed, haystack)
     planned, done = retrieval.plan_trials(wording, exact, trials), list[dict[str, Any]]()
     planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
-    examiner.prompt(planned[wording.control_trials])
-    examiner.run_all(Decoder(checkpoint.load(recipe.runtime, two_sets)), planned, done)
+    evaluator.prompt(planned[wording.control_trials])
+    evaluator.run_all(Decoder(checkpoint.load(recipe.runtime, two_sets)), planned, done)
     results, control = retrieval.tally(done)
     threshold = wording.min_accuracy if min_accuracy is None else min_accuracy
     failures = retrieval.failures(results, control, threshold)

@@ -14,12 +14,12 @@ from longctx.data.splits import Splits
 from longctx.data.tokenizer import same_vocabulary
 from longctx.errors import LongctxError
 from longctx.evals import measurements
-from longctx.evals.subject import Bench, Subject
+from longctx.evals.model import EvalContext, EvalModel
 from longctx.runner import planning
 from longctx.runtime import console
+from longctx.store.cache import ResultCache
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import CHECKPOINT, RUN, resolve_checkpoint
-from longctx.store.memo import Memo
 
 
 def base_of(checkpoint: Checkpoint, named: str | Path | None) -> Checkpoint:
@@ -67,13 +67,13 @@ def evaluate_against_base(
         raise LongctxError(f"{checkpoint.source} and {reference.source} have different tokenizers.")
     text = Splits(recipe.data, checkpoint.tokenizer).for_evaluation_of(checkpoint.manifest.data)[0]
     console.say(f"Measuring {checkpoint.source} against {reference.source}, on {text.name}")
-    subject = Subject("model", checkpoint, recipe.runtime)
-    bench = Bench(Subject("base", reference, recipe.runtime), text, seed, Memo())
+    subject = EvalModel("model", checkpoint, recipe.runtime)
+    ctx = EvalContext(EvalModel("base", reference, recipe.runtime), text, seed, ResultCache())
     found = []
     for length in exact or [GateSettings().drift.length if is_short else subject.window]:
         planning.refuse_oversized(checkpoint.config, recipe.runtime, length, decoding=not is_short)
         gate = GateSettings.model_validate({name: counts | ({"length": length} if is_short else {})})
-        found.append(asdict(measurements.measure(name, subject, bench, gate, length)))
+        found.append(asdict(measurements.measure(name, subject, ctx, gate, length)))
     joined = {key: [item for result in found for item in result[key]] for key in found[0] if key != "name"}
     if reference is checkpoint:
         joined["notes"].append("It names no base, so it stands as its own. To compare it with one, give --base.")

@@ -16,16 +16,16 @@ from longctx.config.schema import Recipe
 from longctx.data.tokenizer import encode, start_tokens
 from longctx.errors import LongctxError
 from longctx.evals import harness, intervals
+from longctx.evals.model import EvalModel
 from longctx.evals.result import Figure, between
-from longctx.evals.subject import Subject
 from longctx.model.decode import Decoder
 from longctx.phases.base import check_extension
 from longctx.runner import planning
 from longctx.runtime import console, processes
-from longctx.store.memo import Memo
+from longctx.store.result_cache import ResultCache
 
 
-def _trials(subject: Subject, tasks: Sequence[str], length: int, seed: int, count: int) -> list[dict[str, Any]]:
+def _trials(subject: EvalModel, tasks: Sequence[str], length: int, seed: int, count: int) -> list[dict[str, Any]]:
     tokenizer, decoder = subject.checkpoint.tokenizer, Decoder(subject.load())
     asked = [
         {"task": task, **request}
@@ -43,7 +43,7 @@ def _trials(subject: Subject, tasks: Sequence[str], length: int, seed: int, coun
             about = {"task": request["task"], "length": length, "prompt_tokens": len(ids)}
             return about | {"expected": request["expected"], "answer": answer, "score": score}
 
-        return Memo().each("ruler", range(len(asked)), run)
+        return ResultCache().each("ruler", range(len(asked)), run)
 
 
 def _row(task: str, length: int, scores: list[float]) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def evaluate_ruler(
     recipe, checkpoint = open_model(ckpt, None, overrides)
     if yarn and (checkpoint.manifest.factors or not exact):
         raise LongctxError("--yarn takes an unextended model, and the --lengths to stretch it to.")
-    subject, exact = Subject("model", checkpoint, recipe.runtime), exact or [checkpoint.manifest.window]
+    subject, exact = EvalModel("model", checkpoint, recipe.runtime), exact or [checkpoint.manifest.window]
     planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
     if yarn:
         check_extension(checkpoint.config, subject.window, exact[0])

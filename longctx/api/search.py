@@ -12,7 +12,7 @@ from longctx.config.stage import Stage
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.phases.base import Base, check_extension
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.runner import changes, planning, proving, session
 from longctx.runner.request import Request
 from longctx.runtime import console, processes
@@ -27,7 +27,7 @@ _OWN = re.compile(
 )
 
 
-def _workspace(request: Request, stage: Stage, folder: Path) -> tuple[Workspace, Base, Checkpoint]:
+def _context(request: Request, stage: Stage, folder: Path) -> tuple[StageContext, Base, Checkpoint]:
     recipe = request.recipe
     session.prepare_process(recipe)
     base = Base.adopt(recipe, request.model_source() or "")
@@ -42,8 +42,8 @@ def _workspace(request: Request, stage: Stage, folder: Path) -> tuple[Workspace,
     adopted = base.adopted
     base, request = proving.prove(base, request, [stage])
     recipe = request.recipe
-    work = Workspace(stage, folder, recipe, Splits(recipe.data, base.tokenizer))
-    return work, base, Checkpoint(adopted.source, base.config, base.manifest)
+    ctx = StageContext(stage, folder, recipe, Splits(recipe.data, base.tokenizer))
+    return ctx, base, Checkpoint(adopted.source, base.config, base.manifest)
 
 
 def _refuse_another_search(stored: Origin, now: Origin, folder: Path) -> None:
@@ -70,11 +70,11 @@ def _refuse_foreign(folder: Path) -> None:
     raise LongctxError(f"A search works in {folder}, which holds something else. Move it, or use another --out.")
 
 
-def _search_into(out: Path, work: Workspace, base: Base, parent: Checkpoint, origin: Origin) -> None:
-    stage, folder, recipe = work.stage, work.folder, work.recipe
+def _search_into(out: Path, ctx: StageContext, base: Base, parent: Checkpoint, origin: Origin) -> None:
+    stage, folder, recipe = ctx.stage, ctx.folder, ctx.recipe
     processes.on_main(lambda: _refuse_foreign(folder))
     with session.holding(folder):
-        extend.check_search(work, base)
+        extend.check_search(ctx, base)
         if processes.on_main((folder / SETTINGS).exists):
             stored = Origin.read(folder)  # an older one does not name its target
             _refuse_another_search(replace(stored, settings={"target": stage.target} | stored.settings), origin, folder)
@@ -84,9 +84,9 @@ def _search_into(out: Path, work: Workspace, base: Base, parent: Checkpoint, ori
             f"Target: {stage.target:,} tokens. Until the search ends, its best factors are in {folder / BEST_SO_FAR}"
         )
         plan = planning.estimate(recipe, base.config, [stage], stage.target)
-        with session.logged(work, Origin.read(folder).tracker_id) as work, planning.advising(replace(plan, advice=[])):
-            factors = extend.find_factors(work, parent)
-        manifest = work.manifest(parent, window=stage.target, base_window=base.original_window, factors=factors)
+        with session.logged(ctx, Origin.read(folder).tracker_id) as ctx, planning.advising(replace(plan, advice=[])):
+            factors = extend.find_factors(ctx, parent)
+        manifest = ctx.manifest(parent, window=stage.target, base_window=base.original_window, factors=factors)
         manifest = replace(manifest, stage="search", short_factors=None)
         record = (read_search(folder) or {}) | {"origin": {"parent_digest": origin.parent_digest, "data": origin.data}}
         processes.on_main(lambda: files.write_record(folder / SEARCH, record))
@@ -132,8 +132,8 @@ def search_factors(
         request = request.as_begun([Checkpoint.open(out).manifest.settings])
     elif (folder / SETTINGS).exists():
         request = request.as_begun([Origin.read(folder).settings])
-    work, base, parent = _workspace(request, stage, folder)
-    origin = changes.new_origin(stage, work.recipe, None, parent.digest, work.texts(trains=False))
+    ctx, base, parent = _context(request, stage, folder)
+    origin = changes.new_origin(stage, ctx.recipe, None, parent.digest, ctx.texts(trains=False))
     origin = replace(origin, settings={"target": length, **origin.settings})
     if finished:
         manifest = Checkpoint.open(out).manifest
@@ -142,5 +142,5 @@ def search_factors(
         _refuse_another_search(stored, origin, out)
         console.say(f"This search has already finished in {out}.")
     else:
-        _search_into(out, work, base, parent, origin)
+        _search_into(out, ctx, base, parent, origin)
     return {"checkpoint": str(out), **(read_search(out) or {})}

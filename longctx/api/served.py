@@ -78,8 +78,8 @@ def evaluate_endpoint(
         console.say(f"Asking {label} at {' and '.join(f'{length:,}' for length in exact)} tokens")
         done: list[dict[str, Any]] = []
         if wording:
-            examiner = retrieval.Examiner(Prompter(checkpoint.tokenizer, wording, chat), seed, text)
-            examiner.run_all(generate, retrieval.plan_trials(wording, exact, trials), done)
+            evaluator = retrieval.Evaluator(Prompter(checkpoint.tokenizer, wording, chat), seed, text)
+            evaluator.run_all(generate, retrieval.plan_trials(wording, exact, trials), done)
             return done
         assert text is not None
         for length in exact:

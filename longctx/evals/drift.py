@@ -18,8 +18,8 @@ from longctx.data.corpus import Corpus
 from longctx.data.tokenizer import turn_enders
 from longctx.data.windows import cut_window
 from longctx.evals import intervals
+from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Figure, Result, between
-from longctx.evals.subject import Bench, Subject
 from longctx.model.language import LanguageModel
 from longctx.model.loss import chunk_rows
 from longctx.model.sample import continue_all
@@ -52,11 +52,11 @@ class Answers:
     stops: int
 
 
-def _answers(subject: Subject, bench: Bench) -> Answers:
-    tokenizer = bench.base.checkpoint.tokenizer
+def _answers(subject: EvalModel, ctx: EvalContext) -> Answers:
+    tokenizer = ctx.base.checkpoint.tokenizer
     asked = [prompts.in_chat(tokenizer, text) for text in prompts.HELD_OUT]
-    length = max(map(len, asked)) + min(CHAT_TOKENS, bench.base.window // 2)
-    written = bench.memo.get(
+    length = max(map(len, asked)) + min(CHAT_TOKENS, ctx.base.window // 2)
+    written = ctx.cache.get(
         ["answers", VERSION, subject.identity], lambda: continue_all(subject.load(), asked, length).tolist()
     )
     enders, rows, stops = turn_enders(tokenizer), [], 0
@@ -90,7 +90,7 @@ def _divergence(
     return torch.cat(kl).cpu(), torch.cat(excess).cpu()
 
 
-def _rows(subject: Subject, base: Subject, inputs: dict[str, list[Batch]]) -> list[dict[str, Any]]:
+def _rows(subject: EvalModel, base: EvalModel, inputs: dict[str, list[Batch]]) -> list[dict[str, Any]]:
     """The base reads first, and only its head is kept while the model does."""
     model = base.load()
     theirs = {kind: [_features(model, batch) for batch in batches] for kind, batches in inputs.items()}
@@ -109,15 +109,15 @@ def _rows(subject: Subject, base: Subject, inputs: dict[str, list[Batch]]) -> li
     return rows
 
 
-def measure(subject: Subject, bench: Bench, settings: DriftSettings, length: int) -> Result:
-    short, texts = min(settings.length, bench.base.window), kinds(bench.text, bench.base.checkpoint.tokenizer)
+def measure(subject: EvalModel, ctx: EvalContext, settings: DriftSettings, length: int) -> Result:
+    short, texts = min(settings.length, ctx.base.window), kinds(ctx.text, ctx.base.checkpoint.tokenizer)
     inputs = {kind: _windows(corpus, short, settings.windows) for kind, corpus in texts.items()}
-    if bench.base.checkpoint.tokenizer.chat_template:
-        usual = _answers(bench.base, bench)
+    if ctx.base.checkpoint.tokenizer.chat_template:
+        usual = _answers(ctx.base, ctx)
         inputs[_CHAT] = usual.rows
-    key = ["drift", VERSION, subject.identity, bench.base.identity, short, settings.windows]
+    key = ["drift", VERSION, subject.identity, ctx.base.identity, short, settings.windows]
     key += [[corpus.fingerprint, len(corpus)] for corpus in texts.values()]
-    rows = bench.memo.get(key, functools.partial(_rows, subject, bench.base, inputs))
+    rows = ctx.cache.get(key, functools.partial(_rows, subject, ctx.base, inputs))
     figures, failures = [], []
     for row in rows:
         kind, kl, ratio = row["kind"], row["kl"], row["ratio"]
@@ -136,7 +136,7 @@ def measure(subject: Subject, bench: Bench, settings: DriftSettings, length: int
         Figure(f"KL from the base, {r['kind']}", f"{r['kl']:.4f}", between(r["kl_interval"], ".4f")) for r in rows
     ]
     if _CHAT in inputs:
-        stops, asked = _answers(subject, bench).stops, len(usual.rows)
+        stops, asked = _answers(subject, ctx).stops, len(usual.rows)
         rows = [*rows[:-1], rows[-1] | {"prompts": asked, "stops": stops, "base_stops": usual.stops}]
         figures.append(Figure("Answers that end their turn in time", f"{stops}/{asked}"))
         if stops < int(_ENOUGH_STOPS * usual.stops + 0.5):

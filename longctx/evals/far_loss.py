@@ -4,13 +4,13 @@ import numpy as np
 
 from longctx.config.sections.gate import FarLossSettings
 from longctx.evals import intervals
+from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.reading import readings
 from longctx.evals.result import Figure, Result, between
-from longctx.evals.subject import Bench, Subject
 
 
-def measure(subject: Subject, bench: Bench, settings: FarLossSettings, length: int) -> Result:
-    found = readings(subject, bench, length, settings.texts)
+def measure(subject: EvalModel, ctx: EvalContext, settings: FarLossSettings, length: int) -> Result:
+    found = readings(subject, ctx, length, settings.texts)
     whole, cropped = (np.concatenate([each[key] for each in found]) for key in ("whole", "cropped"))
     ratio = intervals.perplexity(float((whole - cropped).mean()))
     interval = intervals.perplexity_interval(intervals.block_means(whole - cropped))
@@ -18,13 +18,13 @@ def measure(subject: Subject, bench: Bench, settings: FarLossSettings, length: i
     figures = [
         Figure(f"Far-token loss at {length:,}", f"{whole.mean():.3f}"),
         Figure(
-            f"  its perplexity against only the last {bench.base.window:,}",
+            f"  its perplexity against only the last {ctx.base.window:,}",
             f"{ratio - 1:+.1%}",
             between(interval, "+.1%", -1),
         ),
     ]
     failure = (
-        f"the whole {length:,} tokens make perplexity {ratio:.3f} times that with only the last {bench.base.window:,}, "
+        f"the whole {length:,} tokens make perplexity {ratio:.3f} times that with only the last {ctx.base.window:,}, "
         f"above {settings.max_ratio:g}"
     )
     return Result(

@@ -5,10 +5,10 @@ from typing import Any
 
 from longctx.config.sections.gate import GateSettings
 from longctx.evals import drift, far_loss, recall
+from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
-from longctx.evals.subject import Bench, Subject
 
-Measurement = Callable[[Subject, Bench, Any, int], Result]
+Measurement = Callable[[EvalModel, EvalContext, Any, int], Result]
 """From a subject, a bench, its own settings and the length under test."""
 
 MEASUREMENTS: dict[str, Measurement] = {"recall": recall.measure, "far_loss": far_loss.measure, "drift": drift.measure}
@@ -18,5 +18,5 @@ def enabled(gate: GateSettings) -> list[str]:
     return [name for name in MEASUREMENTS if getattr(gate, name).enabled]
 
 
-def measure(name: str, subject: Subject, bench: Bench, gate: GateSettings, length: int) -> Result:
-    return MEASUREMENTS[name](subject, bench, getattr(gate, name), length)
+def measure(name: str, subject: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Result:
+    return MEASUREMENTS[name](subject, ctx, getattr(gate, name), length)

@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerBase
 from longctx.data.corpus import Corpus
 from longctx.data.tokenizer import encode
 from longctx.errors import LongctxError
+from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.retrieval import sentence_start
-from longctx.evals.subject import Bench, Subject
 from longctx.model.decode import Decoder
 from longctx.runtime import console
 
@@ -94,11 +94,11 @@ def ask(
     return trials
 
 
-def _read(subject: Subject, decoder: Decoder, bench: Bench, length: int, index: int) -> dict[str, Any]:
-    tokenizer, head = subject.checkpoint.tokenizer, bench.text.start_tokens
-    paper = set_paper(tokenizer, bench.text, length, bench.seed, index)
+def _read(subject: EvalModel, decoder: Decoder, ctx: EvalContext, length: int, index: int) -> dict[str, Any]:
+    tokenizer, head = subject.checkpoint.tokenizer, ctx.text.start_tokens
+    paper = set_paper(tokenizer, ctx.text, length, ctx.seed, index)
     total = min(length, subject.window) if subject.crops else length
-    near = min(total, bench.base.window)
+    near = min(total, ctx.base.window)
     tail = min(MOST_TAIL, near // 4)
     scored = torch.from_numpy(paper.is_text[-tail:])
     document = _cropped(paper, head, length - total)
@@ -110,17 +110,17 @@ def _read(subject: Subject, decoder: Decoder, bench: Bench, length: int, index: 
     return {"trials": trials, "whole": whole.tolist(), "cropped": (whole if cropped is None else cropped).tolist()}
 
 
-def readings(subject: Subject, bench: Bench, length: int, count: int) -> list[dict[str, Any]]:
+def readings(subject: EvalModel, ctx: EvalContext, length: int, count: int) -> list[dict[str, Any]]:
     """For each of `count` texts: its `trials`, and its last tokens' losses when read `whole` and `cropped`."""
     decoder = functools.cache(lambda: Decoder(subject.load()))
     crop = subject.crops and subject.window < length
-    key = ["reading", VERSION, FACT, QUESTION, subject.identity, crop, bench.base.window]
-    key += [bench.text.fingerprint, len(bench.text)]
+    key = ["reading", VERSION, FACT, QUESTION, subject.identity, crop, ctx.base.window]
+    key += [ctx.text.fingerprint, len(ctx.text)]
     with console.progress(f"{subject.label}: reading {length:,} tokens", count) as advance:
 
         def read(index: int) -> dict[str, Any]:
-            found = _read(subject, decoder(), bench, length, index)
+            found = _read(subject, decoder(), ctx, length, index)
             advance(index + 1, f"text {index + 1} of {count}")
             return found
 
-        return bench.memo.each([*key, bench.seed, length], range(count), read)
+        return ctx.cache.each([*key, ctx.seed, length], range(count), read)

@@ -3,22 +3,22 @@
 from typing import Any
 
 from longctx.config.sections.gate import RecallSettings
+from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.reading import readings
 from longctx.evals.result import Figure, Result, between
 from longctx.evals.retrieval import tally_row
-from longctx.evals.subject import Bench, Subject
 
 _QUARTERS = 4
 
 
-def _trials(subject: Subject, bench: Bench, length: int, texts: int) -> list[dict[str, Any]]:
-    return [trial for reading in readings(subject, bench, length, texts) for trial in reading["trials"]]
+def _trials(subject: EvalModel, ctx: EvalContext, length: int, texts: int) -> list[dict[str, Any]]:
+    return [trial for reading in readings(subject, ctx, length, texts) for trial in reading["trials"]]
 
 
-def measure(subject: Subject, bench: Bench, settings: RecallSettings, length: int) -> Result:
-    trials = _trials(subject, bench, length, settings.texts)
+def measure(subject: EvalModel, ctx: EvalContext, settings: RecallSettings, length: int) -> Result:
+    trials = _trials(subject, ctx, length, settings.texts)
     row = tally_row(length, trials)
-    base = tally_row(bench.base.window, _trials(bench.base, bench, bench.base.window, settings.texts))
+    base = tally_row(ctx.base.window, _trials(ctx.base, ctx, ctx.base.window, settings.texts))
     quarters = [[t["correct"] for t in trials if int(t["depth"] * _QUARTERS) == at] for at in range(_QUARTERS)]
     row |= {"by_depth": [[sum(each), len(each)] for each in quarters], "base": base}
     score, usual = (f"{each['correct']}/{each['trials']}" for each in (row, base))
@@ -29,6 +29,6 @@ def measure(subject: Subject, bench: Bench, settings: RecallSettings, length: in
     failures = []
     if row["correct"] < settings.min_ratio * base["correct"]:
         failures.append(f"recall at {length:,} tokens is {score}, and the base has {usual} in its own window")
-    note = f"The base recalls {usual} in its own window of {bench.base.window:,}"
+    note = f"The base recalls {usual} in its own window of {ctx.base.window:,}"
     note += "." if base["correct"] else ", so recall cannot fail against it."
     return Result("recall", [row], figures, failures, [note], trials)

@@ -58,7 +58,7 @@ def sentence_start(tokenizer: PreTrainedTokenizerBase, haystack: np.ndarray, pla
 
 
 @dataclass(frozen=True)
-class Examiner:
+class Evaluator:
     prompter: Prompter
     seed: int
     haystack: Corpus | None = None

@@ -26,7 +26,7 @@ _HARMLESS = ("position_ids", "use_cache", "cache_position", "is_causal", "return
 
 
 @dataclass(frozen=True)
-class Crowding:
+class SkipBias:
     """Weighted skips: from each query, the distant haystack keys share the weight of the skipped ones."""
 
     positions: Tensor
@@ -49,7 +49,7 @@ class Crowding:
 
 
 @dataclass(frozen=True)
-class Seen:
+class AttentionInputs:
     """What a layer hands to its attention. Each tensor is [rows, heads, tokens, width]."""
 
     query: Tensor
@@ -64,15 +64,15 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Call:
+class AttentionArgs:
     """What one layer's attention is to do, passed through the stock layer as a keyword."""
 
     window: int | None = None
-    crowding: Crowding | None = None
+    skip_bias: SkipBias | None = None
     documents: Tensor | None = None
     masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
     """The masks of a short row, by sliding window and last query. All layers share them."""
-    attend: Callable[[Seen], Tensor] | None = None
+    attend: Callable[[AttentionInputs], Tensor] | None = None
     """Takes the attention's place."""
     flash: Callable[..., Tensor] | None = None
     cache: KeyValues | None = None
@@ -98,7 +98,7 @@ def attention(
     attention_mask: Tensor | None,
     scaling: float,
     dropout: float = 0.0,
-    longctx: Call | None = None,
+    longctx: AttentionArgs | None = None,
     sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -108,20 +108,20 @@ def attention(
     width = value.shape[-1]
     if width < query.shape[-1]:  # latent attention: the fused kernels want one width
         value = F.pad(value, (0, query.shape[-1] - width))
-    call = longctx or Call(window=sliding_window)
+    args = longctx or AttentionArgs(window=sliding_window)
     if query.is_cuda and torch.is_autocast_enabled("cuda"):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     elif torch.is_autocast_enabled("cpu"):  # even where bf16 products are fast, a CPU's bf16 attention is slow
         query, key, value = (x.float() for x in (query, key, value))
-    if call.attend is not None:
-        output = call.attend(Seen(query, key, value, scaling))
+    if args.attend is not None:
+        output = args.attend(AttentionInputs(query, key, value, scaling))
         return output.to(query.dtype).reshape(len(query), query.shape[2], query.shape[1], -1)[..., :width], None
-    if call.cache is not None:
-        key, value = call.cache.extend(key, value) if call.queries is None else call.cache.contents()
-    if call.keys_only:
+    if args.cache is not None:
+        key, value = args.cache.extend(key, value) if args.queries is None else args.cache.contents()
+    if args.keys_only:
         raise KeysStored
     with torch.autocast("cpu", enabled=False):
-        return attend(query, key, value, call, scale=scaling, dropout_p=dropout)[..., :width].transpose(
+        return attend(query, key, value, args, scale=scaling, dropout_p=dropout)[..., :width].transpose(
             1, 2
         ).contiguous(), None
 
@@ -140,29 +140,29 @@ def _repeat_heads(q: Tensor, x: Tensor) -> Tensor:
     return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any) -> Tensor:
     """Pick the cheapest exact way. Tensors are [rows, heads, tokens, width]."""
     queries, keys = q.shape[2], k.shape[2]
-    window = call.window if call.window is not None and call.window < keys else None
-    whole = queries == keys and call.queries is None
-    if call.crowding is not None and whole and q.is_cuda and not options["dropout_p"]:
-        return flex(q, k, v, call, options["scale"])
-    if call.crowding is not None or call.queries is not None:
-        return _blocked(q, k, v, call, **options)
-    if call.documents is not None:
-        return _by_document(q, k, v, call, **options)
-    if call.flash is not None:
+    window = args.window if args.window is not None and args.window < keys else None
+    whole = queries == keys and args.queries is None
+    if args.skip_bias is not None and whole and q.is_cuda and not options["dropout_p"]:
+        return flex(q, k, v, args, options["scale"])
+    if args.skip_bias is not None or args.queries is not None:
+        return _blocked(q, k, v, args, **options)
+    if args.documents is not None:
+        return _by_document(q, k, v, args, **options)
+    if args.flash is not None:
         reach = (window - 1, 0) if window else (-1, -1)
         flipped = (x.transpose(1, 2) for x in (q, k, v))
-        out = call.flash(*flipped, options["dropout_p"], options["scale"], causal=True, window_size=reach)
+        out = args.flash(*flipped, options["dropout_p"], options["scale"], causal=True, window_size=reach)
         return out.transpose(1, 2)
     if window is not None:
         banded = window < queries and 2 * window**2 <= _MASK_ELEMENTS
-        return _banded(q, k, v, window, **options) if banded else _blocked(q, k, v, call, **options)
+        return _banded(q, k, v, window, **options) if banded else _blocked(q, k, v, args, **options)
     if whole or queries == 1:
         return _sdpa(q, k, v, is_causal=whole, **options)
     if torch.is_grad_enabled() or options["dropout_p"]:
-        return _blocked(q, k, v, call, **options)
+        return _blocked(q, k, v, args, **options)
     return _past_and_present(q, k, v, options["scale"])
 
 
@@ -183,32 +183,32 @@ def _past_and_present(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return own.lerp_(before, torch.sigmoid(before_total - own_total)[..., None].to(own.dtype))
 
 
-def _visible(call: Call, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
+def _visible(args: AttentionArgs, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
     visible = key <= query
-    if call.window is not None:
-        visible = visible & (key > query - call.window)
-    if call.documents is not None:
-        visible = visible & (call.documents[row, query] == call.documents[row, key])
+    if args.window is not None:
+        visible = visible & (key > query - args.window)
+    if args.documents is not None:
+        visible = visible & (args.documents[row, query] == args.documents[row, key])
     return visible
 
 
-def _blocked(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tensor:
+def _blocked(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any) -> Tensor:
     """The general case: a block of queries at a time, over only the keys that the block can see."""
     keys = k.shape[2]
-    index = torch.arange(keys - q.shape[2], keys, device=q.device) if call.queries is None else call.queries
+    index = torch.arange(keys - q.shape[2], keys, device=q.device) if args.queries is None else args.queries
     row = torch.arange(len(q), device=q.device)[:, None, None, None]
     size = max(1, min(_QUERY_BLOCK, _MASK_ELEMENTS // keys))
-    is_short = call.queries is None and call.cache is None and keys <= _SHARED_MASK_KEYS
+    is_short = args.queries is None and args.cache is None and keys <= _SHARED_MASK_KEYS
 
     def attend_block(block: Tensor, query: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        low, high = max(0, int(query[0]) + 1 - (call.window or keys)), int(query[-1]) + 1
+        low, high = max(0, int(query[0]) + 1 - (args.window or keys)), int(query[-1]) + 1
         query, key = query[None, None, :, None], torch.arange(low, high, device=q.device)[None, None, None]
-        if (mask := call.masks.get((call.window, high)) if is_short else None) is None:
-            mask = _visible(call, row, query, key)
-            if call.crowding is not None:
-                mask = torch.where(mask, call.crowding.bias(row, query, key), -torch.inf).to(q.dtype)
+        if (mask := args.masks.get((args.window, high)) if is_short else None) is None:
+            mask = _visible(args, row, query, key)
+            if args.skip_bias is not None:
+                mask = torch.where(mask, args.skip_bias.bias(row, query, key), -torch.inf).to(q.dtype)
             if is_short:
-                call.masks[call.window, high] = mask
+                args.masks[args.window, high] = mask
         return _sdpa(block, k[:, :, low:high], v[:, :, low:high], attn_mask=mask, **options)
 
     # The backward pass would keep every block's mask, and together those are queries by keys. So it makes them again.
@@ -234,14 +234,14 @@ def _banded(q: Tensor, k: Tensor, v: Tensor, window: int, **options: Any) -> Ten
     out = out.reshape(rows, heads, -1, v.shape[-1])[:, :, :body]
     if not lead:
         return out
-    return torch.cat((attend(q[:, :, :lead], k[:, :, :window], v[:, :, :window], Call(), **options), out), 2)
+    return torch.cat((attend(q[:, :, :lead], k[:, :, :window], v[:, :, :window], AttentionArgs(), **options), out), 2)
 
 
-def _by_document(q: Tensor, k: Tensor, v: Tensor, call: Call, **options: Any) -> Tensor:
+def _by_document(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any) -> Tensor:
     """Each document through the fused kernel on its own, which needs no mask at all."""
-    assert call.documents is not None
-    alone, rows = replace(call, documents=None), []
-    for row, documents in enumerate(call.documents):
+    assert args.documents is not None
+    alone, rows = replace(args, documents=None), []
+    for row, documents in enumerate(args.documents):
         sizes = documents.unique_consecutive(return_counts=True)[1].tolist()
         pieces = zip(*(x[row : row + 1].split(sizes, 2) for x in (q, k, v)), strict=True)
         rows.append(torch.cat([attend(qs, ks, vs, alone, **options) for qs, ks, vs in pieces], 2))
@@ -258,14 +258,14 @@ def _flex_kernels(compiled: bool) -> tuple[Callable[..., Any], Callable[..., Any
     return create_block_mask, flex_attention
 
 
-def flex(q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Tensor:
+def flex(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, scale: float) -> Tensor:
     """Weighted skips through FlexAttention, which computes the bias inside the kernel."""
-    crowding, length = call.crowding, q.shape[2]
-    assert crowding is not None
+    skip_bias, length = args.skip_bias, q.shape[2]
+    assert skip_bias is not None
     make_mask, kernel = _flex_kernels(q.is_cuda)
-    mask = make_mask(lambda row, _, query, key: _visible(call, row, query, key), len(q), None, length, length, q.device)
+    mask = make_mask(lambda row, _, query, key: _visible(args, row, query, key), len(q), None, length, length, q.device)
 
     def biased(score: Tensor, row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return score + crowding.bias(row, query, key)
+        return score + skip_bias.bias(row, query, key)
 
     return kernel(q, k, v, score_mod=biased, block_mask=mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])

@@ -29,9 +29,9 @@ class Decoder:
         """Run tokens that start at `position`, and return the hidden states of the last `keep`."""
         batch = Batch.of(ids).to(self.model.device)
         batch.positions.add_(position)
-        call = replace(self.model.call_for(batch), queries=batch.positions[0] if replay else None)
+        args = replace(self.model.attention_args(batch), queries=batch.positions[0] if replay else None)
         last = None if replay else torch.arange(len(ids) - keep, len(ids), device=self.model.device)
-        return stack.run(stack.embed(batch.ids), batch, call, range(stack.depth), wanted=last, caches=self._caches)
+        return stack.run(stack.embed(batch.ids), batch, args, range(stack.depth), wanted=last, caches=self._caches)
 
     def _rewind(self, stack: Stack, prompt: Tensor, total: int) -> int:
         """Bring the caches to the end of what the prompt shares with the last one, and return that length."""

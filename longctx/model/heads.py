@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from longctx.model.attention import Seen, Unsupported
+from longctx.model.attention import AttentionInputs, Unsupported
 
 Pairing = Literal["halves", "neighbours", "none"]
 Angles = tuple[Tensor, Tensor]
@@ -46,7 +46,7 @@ class Part:
         return self.norm(by_token.flatten(1) if over_all_heads else by_token).view(by_token.shape).transpose(0, 1)
 
 
-def turned(x: Tensor, angles: Angles, pairing: Pairing) -> Tensor:
+def apply_rope(x: Tensor, angles: Angles, pairing: Pairing) -> Tensor:
     """`angles` are the cosines and sines, each [tokens, pairs]."""
     if pairing == "none":
         return x
@@ -78,7 +78,7 @@ class Heads:
     """The heads of queries and of keys."""
 
     @classmethod
-    def found(cls, attention: Any, projected: dict[str, Tensor], seen: Seen, angles: Angles) -> Self:
+    def found(cls, attention: Any, projected: dict[str, Tensor], seen: AttentionInputs, angles: Angles) -> Self:
         """Try each usual way, and keep the one that gives what the module itself gave."""
         counts, width = (seen.query.shape[1], seen.key.shape[1]), seen.query.shape[-1]
         norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
@@ -90,7 +90,9 @@ class Heads:
             parts = [Part(name, heads, width, norm) for (name, heads), norm in zip(places, norms, strict=True)]
             raw = [part.of(projected[part.projection]).float() for part in parts]
             if tuple(map(len, raw)) == counts:
-                ours = torch.cat([turned(part.normed(x), angles, pairing) for part, x in zip(parts, raw, strict=True)])
+                ours = torch.cat(
+                    [apply_rope(part.normed(x), angles, pairing) for part, x in zip(parts, raw, strict=True)]
+                )
                 theirs = torch.cat([seen.query[0], seen.key[0]]).float()
                 errors[float((ours - theirs).norm() / theirs.norm())] = cls(
                     attention, parts[0], parts[1], pairing, seen.scale, counts
@@ -106,7 +108,7 @@ class Heads:
         )
 
     def ready(self, part: Part, x: Tensor, angles: Angles) -> Tensor:
-        return turned(part.normed(x), angles, self.pairing)
+        return apply_rope(part.normed(x), angles, self.pairing)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
         """From ready [heads, tokens, width] to the heads' outputs. A group's heads share one product with its keys."""

@@ -15,7 +15,7 @@ from longctx.batch import Batch
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
 from longctx.model import footprint, proof, recurrent
-from longctx.model.attention import IMPLEMENTATION, Call, Crowding, Unsupported
+from longctx.model.attention import IMPLEMENTATION, AttentionArgs, SkipBias, Unsupported
 from longctx.model.build import decoder_of, rotary_places
 from longctx.model.hooks import hooked
 from longctx.model.loss import Smoothing, Targets, capped, head_forward, head_logits, score_logits
@@ -167,15 +167,15 @@ class LanguageModel(nn.Module):
         finally:
             self._dtype, self._flash = usual, flash
 
-    def call_for(self, batch: Batch) -> Call:
-        call = Call(
-            crowding=Crowding.of(batch),
+    def attention_args(self, batch: Batch) -> AttentionArgs:
+        args = AttentionArgs(
+            skip_bias=SkipBias.of(batch),
             documents=batch.documents if batch.documents.any() else None,
             flash=self._flash,
         )
-        if (call.crowding and self.spec.path == "stock") or (call.documents is not None and self.stack is None):
+        if (args.skip_bias and self.spec.path == "stock") or (args.documents is not None and self.stack is None):
             raise LongctxError(f"Weighted skips and document isolation do not work in {self.config.model_type} models.")
-        return call
+        return args
 
     def recomputes(self, tokens: int) -> bool:
         """Whether a backward pass over this many tokens uses activation checkpointing."""
@@ -189,17 +189,17 @@ class LanguageModel(nn.Module):
         batch = batch.to(self.device)
         with self.running(batch.length):
             return self.stack.run(
-                self.stack.embed(batch.ids), batch, self.call_for(batch), range(self.stack.first_rescaled)
+                self.stack.embed(batch.ids), batch, self.attention_args(batch), range(self.stack.first_rescaled)
             )
 
     def _features(self, batch: Batch, wanted: Tensor | None, below: Tensor | None = None) -> Tensor:
         """The head's input at the `wanted` columns, or the logits themselves if the head is not plain."""
-        call = self.call_for(batch)
+        args = self.attention_args(batch)
         recompute = torch.is_grad_enabled() and self.recomputes(batch.ids.numel())
         if self.stack is not None:
             hidden = self.stack.embed(batch.ids) if below is None else below.clone()
             layers = range(0 if below is None else self.stack.first_rescaled, self.stack.depth)
-            return self.stack.normalize(self.stack.run(hidden, batch, call, layers, wanted=wanted, recompute=recompute))
+            return self.stack.normalize(self.stack.run(hidden, batch, args, layers, wanted=wanted, recompute=recompute))
         module = self.model.base_model if self._head_scale else self.model
         if self.carry_window and batch.length > self.carry_window:
             features = recurrent.carried(module, batch.ids, self.carry_window)
@@ -211,7 +211,7 @@ class LanguageModel(nn.Module):
             extra: dict[str, Any] = {"position_ids": batch.positions} if self.extensible else {}
             if self.extensible:  # without a mask, stock transformers takes a gap in the positions for a new document
                 extra |= (
-                    {"attention_mask": torch.ones_like(batch.ids)} if self.spec.path == "stock" else {"longctx": call}
+                    {"attention_mask": torch.ones_like(batch.ids)} if self.spec.path == "stock" else {"longctx": args}
                 )
             features = module(input_ids=batch.ids, use_cache=False, **extra)[0]
         return features if wanted is None else features[:, wanted]

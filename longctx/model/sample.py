@@ -43,7 +43,7 @@ def continue_all(model: LanguageModel, prompts: Sequence[np.ndarray], length: in
             done = position
             with model.running(length):
                 hidden = stack.run(
-                    stack.embed(batch.ids), batch, model.call_for(batch), range(stack.depth), caches=caches
+                    stack.embed(batch.ids), batch, model.attention_args(batch), range(stack.depth), caches=caches
                 )
                 logits = model.head(stack.normalize(hidden[:, last]))
         ids[:, position] = torch.where(ids[:, position] < 0, _choose(logits[:, 0], generator), ids[:, position])

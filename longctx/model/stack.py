@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from longctx.batch import Batch
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
-from longctx.model.attention import Call, KeysStored
+from longctx.model.attention import AttentionArgs, KeysStored
 from longctx.model.cache import KeyValues
 from longctx.model.spec import ModelSpec
 from longctx.rope.geometry import GLOBAL
@@ -57,7 +57,7 @@ class Stack:
         self,
         hidden: Tensor,
         batch: Batch,
-        call: Call,
+        args: AttentionArgs,
         layers: range,
         *,
         wanted: Tensor | None = None,
@@ -66,7 +66,7 @@ class Stack:
     ) -> Tensor:
         """Pass `hidden`, which may be overwritten, through `layers`. Return its `wanted` columns, or all."""
         for index in layers:
-            positions, own = self._as_seen_by(index, batch, call)
+            positions, own = self._as_seen_by(index, batch, args)
             window = own.window
             cache = caches[index] if caches else None
             if cache and cache.window:  # in a replay the other caches are only read, but this one is filled
@@ -86,44 +86,52 @@ class Stack:
                 cache.move(torch.device("cpu"))
         return hidden if wanted is None else hidden[:, wanted]
 
-    def _as_seen_by(self, index: int, batch: Batch, call: Call) -> tuple[Tensor, Call]:
+    def _as_seen_by(self, index: int, batch: Batch, args: AttentionArgs) -> tuple[Tensor, AttentionArgs]:
         positions, window = batch.positions, self.windows[index]
         if self.local[index] and self.close_gaps:
             positions = positions[:, :1] + torch.arange(batch.length, device=positions.device)
         binds = window is not None and window < self.rotary.sequence_length
-        return positions, replace(call, window=window, crowding=None if binds else call.crowding)
+        return positions, replace(args, window=window, skip_bias=None if binds else args.skip_bias)
 
-    def layer(self, index: int, hidden: Tensor, positions: Tensor, call: Call, rotary: Rotary | None = None) -> Tensor:
+    def layer(
+        self, index: int, hidden: Tensor, positions: Tensor, args: AttentionArgs, rotary: Rotary | None = None
+    ) -> Tensor:
         angles = (rotary or self.rotary)(hidden, positions, self.kinds[index] if self.local[index] else GLOBAL)
-        named = {"attention_mask": None, "position_embeddings": angles, "position_ids": positions, "longctx": call}
+        named = {"attention_mask": None, "position_embeddings": angles, "position_ids": positions, "longctx": args}
         output = self.base.layers[index](hidden, **named)
         return output[0] if isinstance(output, tuple) else output
 
-    def _chunked(self, index: int, hidden: Tensor, positions: Tensor, call: Call) -> Tensor:
+    def _chunked(self, index: int, hidden: Tensor, positions: Tensor, args: AttentionArgs) -> Tensor:
         """Without gradients, a layer takes a long sequence in chunks and overwrites it in place."""
         length, size = hidden.shape[1], self.settings.prefill_chunk
         if (
             length <= size
             or torch.is_grad_enabled()
             or self.base.training
-            or call.crowding
-            or call.documents is not None
+            or args.skip_bias
+            or args.documents is not None
         ):
             with suppress(KeysStored):
-                return self.layer(index, hidden, positions, call)
+                return self.layer(index, hidden, positions, args)
             return hidden
-        call = replace(call, cache=call.cache or KeyValues(length, call.window))
+        args = replace(args, cache=args.cache or KeyValues(length, args.window))
         for part, at in zip(hidden.split(size, 1), positions.split(size, 1), strict=True):
             with suppress(KeysStored):
-                part.copy_(self.layer(index, part, at, call))
+                part.copy_(self.layer(index, part, at, args))
         return hidden
 
     def _at(
-        self, index: int, hidden: Tensor, positions: Tensor, call: Call, cache: KeyValues | None, wanted: Tensor
+        self,
+        index: int,
+        hidden: Tensor,
+        positions: Tensor,
+        args: AttentionArgs,
+        cache: KeyValues | None,
+        wanted: Tensor,
     ) -> Tensor:
         """The last layer: keys and values everywhere, but queries and the MLP only at `wanted`."""
-        call = replace(call, cache=cache or KeyValues(hidden.shape[1]))
-        assert call.cache is not None
-        queries = wanted + call.cache.length
-        self._chunked(index, hidden, positions, replace(call, keys_only=True))
-        return self.layer(index, hidden[:, wanted], positions[:, wanted], replace(call, queries=queries))
+        args = replace(args, cache=cache or KeyValues(hidden.shape[1]))
+        assert args.cache is not None
+        queries = wanted + args.cache.length
+        self._chunked(index, hidden, positions, replace(args, keys_only=True))
+        return self.layer(index, hidden[:, wanted], positions[:, wanted], replace(args, queries=queries))

@@ -21,12 +21,12 @@ from longctx.model.language import LanguageModel
 from longctx.model.mixers import projections
 from longctx.model.sample import continue_all
 from longctx.phases.base import Base
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import console, devices, processes
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import STATE
-from longctx.store.memo import Memo
+from longctx.store.result_cache import ResultCache
 from longctx.train.distil import Distillation
 from longctx.train.loop import optimise
 
@@ -34,55 +34,53 @@ _CANNOT = "distil cannot train this {} model, since {}. Use --recipe adopt."
 NO_SAMPLES = np.zeros((0, 1), np.int64)
 
 
-def lessons_for(work: Workspace, base_window: int, window: int, samples: np.ndarray = NO_SAMPLES) -> Lessons:
+def lessons_for(ctx: StageContext, base_window: int, window: int, samples: np.ndarray = NO_SAMPLES) -> Lessons:
     reserved = [*reading.NAMES, *(name for suite in tables.bundled_names("eval") for name in load_suite(suite).names)]
-    drills, code = Drills(work.tokenizer, reserved), builtin.code(work.tokenizer, "train")
-    settings = work.settings.train
-    return Lessons(work.splits.train, code, samples, work.tokenizer, drills, settings, work.seed, base_window, window)
+    drills, code = Drills(ctx.tokenizer, reserved), builtin.code(ctx.tokenizer, "train")
+    settings = ctx.settings.train
+    return Lessons(ctx.splits.train, code, samples, ctx.tokenizer, drills, settings, ctx.seed, base_window, window)
 
 
-def check(work: Workspace, base: Base, window: int) -> None:
-    settings = work.settings.train
+def check(ctx: StageContext, base: Base, window: int) -> None:
+    settings = ctx.settings.train
     if not base.spec.layerwise:
         raise LongctxError(_CANNOT.format(base.config.model_type, base.spec.reason or "it has recurrent layers"))
-    earlier = (
-        each.settings(work.recipe) for each in stages_of(work.recipe, base.window) if PRETRAIN < each < work.stage
-    )
+    earlier = (each.settings(ctx.recipe) for each in stages_of(ctx.recipe, base.window) if PRETRAIN < each < ctx.stage)
     if any(each.train.objective != "distil" and getattr(each, "finetune", True) for each in earlier):
-        raise LongctxError(f"{work.stage} cannot distil after next-token training: its teacher is the same weights.")
-    if devices.shards_weights() or devices.precision(work.recipe.runtime) == "fp16" or work.recipe.runtime.compile:
+        raise LongctxError(f"{ctx.stage} cannot distil after next-token training: its teacher is the same weights.")
+    if devices.shards_weights() or devices.precision(ctx.recipe.runtime) == "fp16" or ctx.recipe.runtime.compile:
         raise LongctxError("distil runs on one device or under DDP, in fp32 or bf16, and without runtime.compile.")
     if settings.window == "full":
         raise LongctxError("distil needs skips, so that the base can read each row. Set train.window to weighted.")
     if settings.batch_rows < processes.count():
         raise LongctxError(
-            f"{work.stage} has batch_rows={settings.batch_rows}, too few for {processes.count()} processes."
+            f"{ctx.stage} has batch_rows={settings.batch_rows}, too few for {processes.count()} processes."
         )
-    lessons = lessons_for(work, base.window, window)
-    for corpus in (lessons.text, lessons.code, work.splits.validation):
+    lessons = lessons_for(ctx, base.window, window)
+    for corpus in (lessons.text, lessons.code, ctx.splits.validation):
         corpus.require(lessons.length, "a training window")
 
 
-def _samples(work: Workspace, teacher: LanguageModel) -> np.ndarray:
+def _samples(ctx: StageContext, teacher: LanguageModel) -> np.ndarray:
     """Text by the base itself, written once a run. It covers what the base knows and the user's data does not."""
-    settings, seed = work.settings.train.distil, work.recipe.seed
+    settings, seed = ctx.settings.train.distil, ctx.recipe.seed
     if not (settings.sample_rows and settings.sample_share):
         return NO_SAMPLES
-    length = min(settings.sample_tokens, work.base.manifest.window)
+    length = min(settings.sample_tokens, ctx.base.manifest.window)
 
     def write() -> list[list[int]]:
-        console.say(f"{work.stage}: the base writes {settings.sample_rows} texts to learn from")
-        openings = prompts.for_training(work.tokenizer, settings.sample_rows)
+        console.say(f"{ctx.stage}: the base writes {settings.sample_rows} texts to learn from")
+        openings = prompts.for_training(ctx.tokenizer, settings.sample_rows)
         return continue_all(teacher, openings, length, seed).tolist()
 
     return np.array(
-        Memo(work.folder.parent).get(["samples", work.base.digest, settings.sample_rows, length, seed], write)
+        ResultCache(ctx.folder.parent).get(["samples", ctx.base.digest, settings.sample_rows, length, seed], write)
     )
 
 
-def objective_for(work: Workspace, model: LanguageModel, factors: RopeFactors, lessons: Lessons) -> Distillation:
-    settings = work.settings.train
-    held_out = replace(lessons, text=work.splits.validation, seed=work.recipe.seed, samples=NO_SAMPLES)
+def objective_for(ctx: StageContext, model: LanguageModel, factors: RopeFactors, lessons: Lessons) -> Distillation:
+    settings = ctx.settings.train
+    held_out = replace(lessons, text=ctx.splits.validation, seed=ctx.recipe.seed, samples=NO_SAMPLES)
     by_tokens = settings.tokens and math.ceil(settings.tokens / (3 * lessons.length * settings.batch_rows))
     try:
         return Distillation(model, factors, lessons, held_out, by_tokens or settings.steps or USUAL_STEPS)
@@ -90,20 +88,18 @@ def objective_for(work: Workspace, model: LanguageModel, factors: RopeFactors, l
         raise LongctxError(_CANNOT.format(model.config.model_type, error)) from error
 
 
-def train(work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
+def train(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
     """One model is held at a time. The result keeps the base's own precision."""
-    runtime, base = work.recipe.runtime, work.base
+    runtime, base = ctx.recipe.runtime, ctx.base
     earlier = [copy.deepcopy(projections(each.weights())) for each in (base, parent) if parent.digest != base.digest]
     model = base.load(runtime)
-    objective = objective_for(
-        work, model, factors, lessons_for(work, base.manifest.window, window, _samples(work, model))
-    )
+    objective = objective_for(ctx, model, factors, lessons_for(ctx, base.manifest.window, window, _samples(ctx, model)))
     mixers = objective.module
     if earlier:
         mixers.continue_from(*earlier)
     del earlier
-    console.say(f"{work.stage}: distilling into the queries and keys for up to {len(objective):,} steps")
-    optimise(objective, work.settings.train, runtime, work.folder / STATE, work.metrics, work.recipe.seed)
+    console.say(f"{ctx.stage}: distilling into the queries and keys for up to {len(objective):,} steps")
+    optimise(objective, ctx.settings.train, runtime, ctx.folder / STATE, ctx.metrics, ctx.recipe.seed)
     for mixer in mixers.each:
         mixer.heads = mixer.heads.without_modules()
     del objective, model

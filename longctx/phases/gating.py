@@ -10,38 +10,38 @@ from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN
 from longctx.config.suites import Suite, load_suite
 from longctx.evals import drift, measurements, reading, retrieval
+from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
-from longctx.evals.retrieval import Examiner, Trial
-from longctx.evals.subject import Bench, Subject
+from longctx.evals.retrieval import Evaluator, Trial
 from longctx.model.decode import Decoder
 from longctx.phases.base import Base
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.runtime import console, devices, processes
+from longctx.store.cache import ResultCache
 from longctx.store.folder import read_search
-from longctx.store.memo import Memo
 from longctx.store.verdict import Verdict
 
 PerplexityCheck = tuple[Mapping[str, Callable[[], float]], Callable[[dict[str, float]], list[str]]]
 """Perplexities to measure, and what names the failures among them."""
 
 
-def examination(work: Workspace, settings: GateSettings, window: int) -> tuple[Examiner, list[Trial]]:
-    prompter = work.prompter(settings)
-    examiner = Examiner(prompter, work.recipe.seed, work.splits.test if settings.haystack == "text" else None)
+def suite_trials(ctx: StageContext, settings: GateSettings, window: int) -> tuple[Evaluator, list[Trial]]:
+    prompter = ctx.prompter(settings)
+    evaluator = Evaluator(prompter, ctx.recipe.seed, ctx.splits.test if settings.haystack == "text" else None)
     lengths = [window, *(length for length in settings.lengths if length < window)]
     trials = retrieval.plan_trials(prompter.suite, lengths, settings.trials)
-    examiner.prompt(trials[0])  # the shortest: raises if the wording does not fit
-    return examiner, trials
+    evaluator.prompt(trials[0])  # the shortest: raises if the wording does not fit
+    return evaluator, trials
 
 
-def check(work: Workspace, base: Base, window: int) -> None:
-    settings = work.settings.gate
-    examination(work, settings, window)
+def check(ctx: StageContext, base: Base, window: int) -> None:
+    settings = ctx.settings.gate
+    suite_trials(ctx, settings, window)
     if settings.recall.enabled or settings.far_loss.enabled:
         for length in (base.window, window):
-            reading.set_paper(work.tokenizer, work.splits.test, length, work.recipe.seed, 0)
+            reading.set_paper(ctx.tokenizer, ctx.splits.test, length, ctx.recipe.seed, 0)
     if settings.drift.enabled:
-        for corpus in drift.kinds(work.splits.test, work.tokenizer).values():
+        for corpus in drift.kinds(ctx.splits.test, ctx.tokenizer).values():
             corpus.require(min(settings.drift.length, base.window), "a drift window")
 
 
@@ -67,45 +67,45 @@ def _weakenings(settings: Any, suite: Suite, results: list[dict[str, Any]], min_
     return found
 
 
-def _notes(work: Workspace, suite: Suite, results: list[dict[str, Any]], min_accuracy: float) -> list[str]:
+def _notes(ctx: StageContext, suite: Suite, results: list[dict[str, Any]], min_accuracy: float) -> list[str]:
     notes = []
     if effective := retrieval.effective_length(results):
-        notes.append(f"The effective length of {work.stage} on {suite.name} is {effective:,} tokens.")
-    if work.checkpoint.manifest.trained_on_retrieval:
+        notes.append(f"The effective length of {ctx.stage} on {suite.name} is {effective:,} tokens.")
+    if ctx.checkpoint.manifest.trained_on_retrieval:
         notes.append("The model was trained on retrieval examples in this wording, with other keys and text.")
-    if work.settings.train.objective == "distil" and work.settings.train.distil.drills:
+    if ctx.settings.train.objective == "distil" and ctx.settings.train.distil.drills:
         notes.append("The model was trained on recall drills, in wordings that no gate uses.")
-    if work.recipe.runtime.frozen_weights == "4bit":
+    if ctx.recipe.runtime.frozen_weights == "4bit":
         notes.append("The gates ran on 4-bit weights. The checkpoint and its exports hold the base's own precision.")
-    if weakenings := _weakenings(work.settings, suite, results, min_accuracy):
-        notes.append(f"The gate of {work.stage} was weaker than the standard: {'; '.join(weakenings)}.")
-    base = Verdict.read(work.folder.parent / PRETRAIN.name) if work.stage != PRETRAIN else None
+    if weakenings := _weakenings(ctx.settings, suite, results, min_accuracy):
+        notes.append(f"The gate of {ctx.stage} was weaker than the standard: {'; '.join(weakenings)}.")
+    base = Verdict.read(ctx.folder.parent / PRETRAIN.name) if ctx.stage != PRETRAIN else None
     if base and base.failures:
         notes.append(f"The base itself fails in its own window ({base.summary()}), before any extension.")
     return notes
 
 
-def _against_the_base(work: Workspace, after_round: Callable[[], None]) -> list[Result]:
-    settings, runtime = work.settings.gate, work.recipe.runtime
+def _against_the_base(ctx: StageContext, after_round: Callable[[], None]) -> list[Result]:
+    settings, runtime = ctx.settings.gate, ctx.recipe.runtime
     if not (names := measurements.enabled(settings)):
         return []
-    subject = Subject(work.stage.name, work.checkpoint, runtime)
-    memo = Memo(work.folder.parent, after_round)
-    bench = Bench(Subject("base", work.base, runtime), work.splits.test, work.recipe.seed, memo)
-    return [measurements.measure(name, subject, bench, settings, subject.window) for name in names]
+    subject = EvalModel(ctx.stage.name, ctx.checkpoint, runtime)
+    cache = ResultCache(ctx.folder.parent, after_round)
+    reference = EvalContext(EvalModel("base", ctx.base, runtime), ctx.splits.test, ctx.recipe.seed, cache)
+    return [measurements.measure(name, subject, reference, settings, subject.window) for name in names]
 
 
 def gate(
-    work: Workspace, *, gated: bool = True, trained_on: str | None = None, perplexities: PerplexityCheck | None = None
+    ctx: StageContext, *, gated: bool = True, trained_on: str | None = None, perplexities: PerplexityCheck | None = None
 ) -> Verdict:
     """Run the suite, and any other measurements that the stage's `gate` table turns on."""
-    checkpoint, settings = work.checkpoint, work.settings.gate
+    checkpoint, settings = ctx.checkpoint, ctx.settings.gate
     window = checkpoint.manifest.window
-    examiner, trials = examination(work, settings, window)
-    suite = examiner.prompter.suite
+    evaluator, trials = suite_trials(ctx, settings, window)
+    suite = evaluator.prompter.suite
     tests = ", ".join([suite.name, *measurements.enabled(settings)])
-    console.say(f"{work.stage}: {'gate' if gated else 'measuring'}, {tests} at a true {window:,}")
-    with work.snapshots("gate").resumed() as snapshots:
+    console.say(f"{ctx.stage}: {'gate' if gated else 'measuring'}, {tests} at a true {window:,}")
+    with ctx.snapshots("gate").resumed() as snapshots:
         progress = snapshots.progress
         if progress.state.get("checkpoint") != checkpoint.digest:  # trials of other weights prove nothing
             progress.state = {"checkpoint": checkpoint.digest, "trials": [], "perplexity": {}}
@@ -119,20 +119,20 @@ def gate(
             if name not in measured:
                 measured[name] = measure()
                 after_round()
-        others = _against_the_base(work, after_round)
-        examiner.run_all(Decoder(checkpoint.load(work.recipe.runtime)), trials, done, after_round)
+        others = _against_the_base(ctx, after_round)
+        evaluator.run_all(Decoder(checkpoint.load(ctx.recipe.runtime)), trials, done, after_round)
         snapshots.save()
     results, control = retrieval.tally(done)
-    work.metrics.rewind("gate", -1)
+    ctx.metrics.rewind("gate", -1)
     for row in results:
-        work.metrics.log("gate", row["length"], {"accuracy": row["accuracy"]})
+        ctx.metrics.log("gate", row["length"], {"accuracy": row["accuracy"]})
     min_accuracy = suite.min_accuracy if settings.min_accuracy is None else settings.min_accuracy
     failures = retrieval.failures(results, control, min_accuracy)
     failures += perplexities[1](measured) if perplexities else []
-    searched = read_search(work.folder)
+    searched = read_search(ctx.folder)
     windows = {"search": searched and searched["windows"]["fit"], "train": trained_on, "gate": "full"}
     verdict = Verdict(
-        stage=work.stage.name,
+        stage=ctx.stage.name,
         checkpoint_digest=checkpoint.digest,
         window=window,
         suite=suite.name,
@@ -144,13 +144,13 @@ def gate(
         trials=done,
         failures=[*failures, *(failure for result in others for failure in result.failures)],
         gated=gated,
-        notes=[*_notes(work, suite, results, min_accuracy), *(note for result in others for note in result.notes)],
+        notes=[*_notes(ctx, suite, results, min_accuracy), *(note for result in others for note in result.notes)],
         windows={phase: kind for phase, kind in windows.items() if kind},
         perplexity=measured,
-        seconds=round(time.monotonic() - work.started, 1),
+        seconds=round(time.monotonic() - ctx.started, 1),
         peak_memory_gib=devices.usage()["peak_memory_gib"],
         finished=time.time(),
         measurements=[asdict(result) for result in others],
     )
-    processes.on_main(lambda: verdict.write(work.folder))
+    processes.on_main(lambda: verdict.write(ctx.folder))
     return verdict

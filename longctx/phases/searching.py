@@ -14,16 +14,16 @@ from longctx.config.sections.search import SearchSettings
 from longctx.errors import LongctxError
 from longctx.evals import intervals
 from longctx.model.language import LanguageModel
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.rope import baselines
 from longctx.rope.exchange import read_factors
 from longctx.rope.factors import RopeFactors
 from longctx.rope.geometry import Geometry
 from longctx.runtime import console, processes
 from longctx.search.fitness import POSITION_BINS, Fitness, SearchWindows
-from longctx.search.ledger import Ledger
 from longctx.search.portable import PortableSpace
 from longctx.search.run import SEARCHED, Outcome, Problem, most_work, run_search, work_done
+from longctx.search.score_cache import ScoreCache
 from longctx.store.checkpoint import Manifest
 from longctx.store.folder import BEST_SO_FAR, SEARCH, read_search
 
@@ -32,9 +32,9 @@ _COST_GROWTH = 1.25
 """For the ETA: a score's time grows as about this power of its tokens."""
 
 
-def search_windows(work: Workspace, settings: SearchSettings, gate: GateSettings, span: int) -> SearchWindows:
-    splits = work.splits
-    return SearchWindows(splits.validation, splits.test, work.prompter(gate), settings, span, work.recipe.seed)
+def search_windows(ctx: StageContext, settings: SearchSettings, gate: GateSettings, span: int) -> SearchWindows:
+    splits = ctx.splits
+    return SearchWindows(splits.validation, splits.test, ctx.prompter(gate), settings, span, ctx.recipe.seed)
 
 
 def _problem(
@@ -112,23 +112,25 @@ def _comparison(outcome: Outcome) -> list[dict[str, Any]]:
     return rows
 
 
-def search(work: Workspace, load: Callable[[], LanguageModel], windows: SearchWindows, problem: Problem) -> RopeFactors:
+def search(
+    ctx: StageContext, load: Callable[[], LanguageModel], windows: SearchWindows, problem: Problem
+) -> RopeFactors:
     """Find factors, or return those that this stage has already found."""
-    if done := processes.on_main(lambda: read_search(work.folder)):
+    if done := processes.on_main(lambda: read_search(ctx.folder)):
         return RopeFactors.from_dict(done["factors"])
     settings = windows.settings
-    console.say(f"{work.stage}: {settings.strategy} search at {windows.span:,} on {windows.kind('fit')} windows")
+    console.say(f"{ctx.stage}: {settings.strategy} search at {windows.span:,} on {windows.kind('fit')} windows")
     fitness = Fitness(load(), windows)
     final_cost = (windows.batch("select", 0).ids.numel() / windows.batch("fit", 0).ids.numel()) ** _COST_GROWTH
     total = 60 * settings.minutes if settings.minutes else most_work(problem, settings, final_cost)
-    with work.snapshots("search").resumed() as snapshots:
+    with ctx.snapshots("search").resumed() as snapshots:
         progress = snapshots.progress
-        work.metrics.rewind("search", -1)  # the replay writes every generation again
+        ctx.metrics.rewind("search", -1)  # the replay writes every generation again
 
         def after_round() -> None:
             progress.step = len(progress.state)
-            done = ledger.seconds if settings.minutes else work_done(ledger, final_cost)
-            advance(done, f"{ledger.candidates} candidates")
+            done = cache.seconds if settings.minutes else work_done(cache, final_cost)
+            advance(done, f"{cache.candidates} candidates")
             snapshots.safe_point()
 
         def record(row: dict[str, Any]) -> None:
@@ -136,16 +138,16 @@ def search(work: Workspace, load: Callable[[], LanguageModel], windows: SearchWi
             figures = {
                 key: row[key] for key in ("loss", "seconds", "candidates", "evaluations") if row[key] is not None
             }
-            work.metrics.log("search", row["generation"], figures)
+            ctx.metrics.log("search", row["generation"], figures)
             best = min(rows, key=lambda each: np.inf if each["loss"] is None else each["loss"])["best"]
-            processes.on_main(lambda: files.write_record(work.folder / BEST_SO_FAR, best))
+            processes.on_main(lambda: files.write_record(ctx.folder / BEST_SO_FAR, best))
 
         rows: list[dict[str, Any]] = []
-        ledger = Ledger(fitness, progress.state, after_round)
+        cache = ScoreCache(fitness, progress.state, after_round)
         if settings.minutes:
-            ledger.charge_setup(max(processes.gather(time.monotonic() - work.started)))
+            cache.charge_setup(max(processes.gather(time.monotonic() - ctx.started)))
         with console.progress("search, at most", total, None) as advance:
-            outcome = run_search(ledger, problem, settings, record)
+            outcome = run_search(cache, problem, settings, record)
         snapshots.save()
     result: dict[str, Any] = {
         "strategy": settings.strategy,
@@ -158,11 +160,11 @@ def search(work: Workspace, load: Callable[[], LanguageModel], windows: SearchWi
         "selection": {name: loss if np.isfinite(loss) else None for name, loss in outcome.selection.items()},
         "results": _comparison(outcome),
         "history": outcome.history,
-        "seconds": ledger.seconds,
-        "candidates": ledger.candidates,
+        "seconds": cache.seconds,
+        "candidates": cache.candidates,
         "notes": outcome.notes,
     }
-    processes.on_main(lambda: files.write_record(work.folder / SEARCH, result))
+    processes.on_main(lambda: files.write_record(ctx.folder / SEARCH, result))
     scores = ", ".join(f"{row['method']} {row['perplexity']:.4g}" for row in result["results"])
-    console.say(f"{work.stage}: kept the {outcome.winner} factors" + (f". Test perplexity: {scores}" if scores else ""))
+    console.say(f"{ctx.stage}: kept the {outcome.winner} factors" + (f". Test perplexity: {scores}" if scores else ""))
     return outcome.factors

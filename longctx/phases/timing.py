@@ -16,7 +16,7 @@ from longctx.model.language import LanguageModel
 from longctx.model.sample import continue_all
 from longctx.phases import distilling
 from longctx.phases.base import Base
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.runtime import devices, processes
 from longctx.train import distil
 
@@ -83,13 +83,13 @@ def _layers(model: LanguageModel, length: int) -> tuple[float, float]:
         for index in (timed := alike[:_LAYERS_TIMED]):
             for at, rows in enumerate((batch, last)):
                 with model.running(length):
-                    arguments = (stack.embed(rows.ids), rows, model.call_for(rows), range(index, index + 1))
+                    arguments = (stack.embed(rows.ids), rows, model.attention_args(rows), range(index, index + 1))
                     taken = _seconds(functools.partial(stack.run, *arguments, caches=caches))
                 seconds[at] += taken * len(alike) / len(timed)
     return float(seconds[0]), float(seconds[1])
 
 
-def _step_parts(work: Workspace, model: LanguageModel, base: Base, window: int) -> tuple[float, float, float]:
+def _step_parts(work: StageContext, model: LanguageModel, base: Base, window: int) -> tuple[float, float, float]:
     """What it learns here is thrown away."""
     lessons = distilling.lessons_for(work, base.window, window)
     objective = distilling.objective_for(work, model, model.rotary.factors, lessons)
@@ -105,7 +105,7 @@ def _step_parts(work: Workspace, model: LanguageModel, base: Base, window: int) 
     return record / (1 + len(pools[0].drills)), practise, update / 2
 
 
-def measure_pace(work: Workspace, base: Base, window: int) -> Pace:
+def measure_pace(work: StageContext, base: Base, window: int) -> Pace:
     started = perf_counter()
     model = base.load()
     load = perf_counter() - started

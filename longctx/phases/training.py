@@ -17,7 +17,7 @@ from longctx.evals import intervals
 from longctx.model import build, frozen
 from longctx.model.language import LanguageModel, Scores
 from longctx.phases.base import Base
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import console, devices, processes
 from longctx.store.checkpoint import Checkpoint
@@ -29,16 +29,16 @@ from longctx.train.step import micro_batches
 
 
 def mixture_for(
-    work: Workspace,
+    ctx: StageContext,
     settings: TrainSettings,
     gate: GateSettings,
     base_window: int,
     target: int | None,
 ) -> Mixture:
-    return Mixture(work.splits.train, work.prompter(gate), settings, work.seed, base_window, target)
+    return Mixture(ctx.splits.train, ctx.prompter(gate), settings, ctx.seed, base_window, target)
 
 
-def check_training(work: Workspace, mixture: Mixture, base: Base) -> None:
+def check_training(ctx: StageContext, mixture: Mixture, base: Base) -> None:
     """Refuse now what would otherwise fail, or be quietly ignored, once training has begun."""
     settings = mixture.settings
     spec, config = base.spec, base.config
@@ -62,8 +62,8 @@ def check_training(work: Workspace, mixture: Mixture, base: Base) -> None:
         for name in filter(needs_mask.__getitem__, needs_mask):
             raise LongctxError(f"Context parallelism can only do plain causal attention, so it cannot run {name}.")
     if settings.batch_rows < (replicas := processes.count() // devices.context_parallel_size()):
-        raise LongctxError(f"{work.stage} has batch_rows={settings.batch_rows}, too few for {replicas} processes.")
-    mixture.check(work.splits.validation)
+        raise LongctxError(f"{ctx.stage} has batch_rows={settings.batch_rows}, too few for {replicas} processes.")
+    mixture.check(ctx.splits.validation)
 
 
 def validator(text: list[Batch], needles: list[Batch], max_tokens: int) -> Validate:
@@ -83,28 +83,28 @@ def validator(text: list[Batch], needles: list[Batch], max_tokens: int) -> Valid
     return validate
 
 
-def start_from(work: Workspace, parent: Checkpoint) -> PreTrainedModel:
+def start_from(ctx: StageContext, parent: Checkpoint) -> PreTrainedModel:
     """In fp32, but for the frozen base of a LoRA. FSDP wants one type in each layer, so there it is fp32 too."""
-    runtime, count = work.recipe.runtime, build.parameter_counts(build.skeleton(parent.config))[0]
+    runtime, count = ctx.recipe.runtime, build.parameter_counts(build.skeleton(parent.config))[0]
     narrow = frozen.held_as(parent.config, runtime, count, devices.on_gpu()) in ("bf16", "4bit")
-    adapts = work.settings.train.lora_rank and not devices.shards_weights()
+    adapts = ctx.settings.train.lora_rank and not devices.shards_weights()
     return parent.weights(torch.bfloat16 if narrow and adapts else torch.float32)
 
 
 def fit(
-    work: Workspace,
+    ctx: StageContext,
     start: Callable[[], PreTrainedModel],
     mixture: Mixture,
     factors: RopeFactors | None = None,
     chat_validation: Corpus | Conversations | None = None,
 ) -> PreTrainedModel:
     """Train the model that `start` builds, under `factors`, and return it with any adapters merged."""
-    settings, runtime, seed = mixture.settings, work.recipe.runtime, work.recipe.seed
-    turn_tokens = mixture.whole.tokens_among(work.tokenizer.added_tokens_decoder) if mixture.whole else []
+    settings, runtime, seed = mixture.settings, ctx.recipe.runtime, ctx.recipe.seed
+    turn_tokens = mixture.whole.tokens_among(ctx.tokenizer.added_tokens_decoder) if mixture.whole else []
     stock = start()
     total, inner = build.parameter_counts(stock)
     console.say(
-        f"{work.stage}: training {total:,} parameters ({inner:,} without embeddings) for {len(mixture):,} steps of "
+        f"{ctx.stage}: training {total:,} parameters ({inner:,} without embeddings) for {len(mixture):,} steps of "
         f"up to {mixture.slot_tokens * settings.batch_rows:,} tokens on {mixture.window_kind} windows"
     )
     if stock.dtype != torch.float32 and not devices.on_gpu():
@@ -115,8 +115,8 @@ def fit(
         model.install(factors)
     if settings.carry_windows > 1:
         model.carry_window = max(mixture.lengths) // settings.carry_windows
-    validate = validator(*mixture.validation(work.splits.validation, chat_validation), runtime.micro_batch_tokens)
-    gathered = next_token.train(model, mixture, settings, validate, work.folder / STATE, work.metrics, seed)
+    validate = validator(*mixture.validation(ctx.splits.validation, chat_validation), runtime.micro_batch_tokens)
+    gathered = next_token.train(model, mixture, settings, validate, ctx.folder / STATE, ctx.metrics, seed)
     if gathered is not None:  # FSDP left shards in `stock`, and gave the whole to the first process alone
         del model
         stock = start()
@@ -128,11 +128,11 @@ def fit(
     return merged(stock, adapters).to(torch.device("cpu"))
 
 
-def check(work: Workspace, base: Base, window: int) -> None:
-    mixture = mixture_for(work, work.settings.train, work.settings.gate, base.original_window, window)
-    check_training(work, mixture, base)
+def check(ctx: StageContext, base: Base, window: int) -> None:
+    mixture = mixture_for(ctx, ctx.settings.train, ctx.settings.gate, base.original_window, window)
+    check_training(ctx, mixture, base)
 
 
-def train(work: Workspace, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
-    mixture = mixture_for(work, work.settings.train, work.settings.gate, parent.manifest.base_window, window)
-    return fit(work, lambda: start_from(work, parent), mixture, factors)
+def train(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
+    mixture = mixture_for(ctx, ctx.settings.train, ctx.settings.gate, parent.manifest.base_window, window)
+    return fit(ctx, lambda: start_from(ctx, parent), mixture, factors)

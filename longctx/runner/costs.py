@@ -10,8 +10,8 @@ from longctx.evals import drift, reading, retrieval
 from longctx.model.spec import geometry_of
 from longctx.phases import searching
 from longctx.phases.base import Base
+from longctx.phases.context import StageContext
 from longctx.phases.timing import Pace
-from longctx.phases.workspace import Workspace
 from longctx.runtime import processes
 from longctx.search.run import most_work
 
@@ -20,9 +20,9 @@ _LOADS_A_STAGE = 8
 """Loading, saving and checking weights, in units of one load."""
 
 
-def suite(work: Workspace, pace: Pace, window: int, trials: int) -> float:
+def suite(ctx: StageContext, pace: Pace, window: int, trials: int) -> float:
     """In filler, a trial shares its start with the one before it, up to that one's needle."""
-    gate = work.settings.gate
+    gate = ctx.settings.gate
     shared = np.append(0, np.linspace(0, 1, trials)[:-1]) * (gate.haystack == "filler")
     lengths = [window, *(length for length in gate.lengths if length < window)]
     rounds = [pace.prefill(n, n * at) + _ANSWER_TOKENS * pace.decode for n in lengths for at in shared]
@@ -32,8 +32,8 @@ def suite(work: Workspace, pace: Pace, window: int, trials: int) -> float:
     return max(max(rounds), (sum(rounds) + control) / processes.count())
 
 
-def measurements(work: Workspace, pace: Pace, base: Base, window: int) -> float:
-    gate, seconds = work.settings.gate, 0.0
+def measurements(ctx: StageContext, pace: Pace, base: Base, window: int) -> float:
+    gate, seconds = ctx.settings.gate, 0.0
     texts = max(gate.recall.texts * gate.recall.enabled, gate.far_loss.texts * gate.far_loss.enabled)
     questions = reading.FACTS * (_ANSWER_TOKENS * pace.decode + pace.prefill(window, window - 30))
     near = pace.prefill(base.window) + reading.MOST_TAIL * pace.head
@@ -47,14 +47,14 @@ def measurements(work: Workspace, pace: Pace, base: Base, window: int) -> float:
     return seconds
 
 
-def search(work: Workspace, pace: Pace, base: Base, generations: int) -> float:
-    settings, target = work.settings.search.model_copy(update={"generations": generations}), work.stage.target
-    windows = searching.search_windows(work, settings, work.settings.gate, target)
+def search(ctx: StageContext, pace: Pace, base: Base, generations: int) -> float:
+    settings, target = ctx.settings.search.model_copy(update={"generations": generations}), ctx.stage.target
+    windows = searching.search_windows(ctx, settings, ctx.settings.gate, target)
     fitted, final = (pace.prefill(windows.batch(pool, 0).ids.numel()) for pool in ("fit", "select"))
     problem = searching.extension_problem(windows, geometry_of(base.config), base.manifest)
     return fitted * most_work(problem, settings, final / fitted)
 
 
-def around_training(work: Workspace, pace: Pace) -> float:
+def around_training(ctx: StageContext, pace: Pace) -> float:
     """Loading and saving, and one validation."""
-    return _LOADS_A_STAGE * pace.load + work.settings.train.validation_rows * (2 * pace.record + pace.practise / 2)
+    return _LOADS_A_STAGE * pace.load + ctx.settings.train.validation_rows * (2 * pace.record + pace.practise / 2)

@@ -14,7 +14,7 @@ from longctx.data.corpus import Corpus
 from longctx.data.splits import Splits
 from longctx.errors import GateFailed, LongctxError
 from longctx.phases.base import Base, check_extension
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.runner import budget, changes, planning, proving, session
 from longctx.runner.request import Request
 from longctx.runtime import console, devices, processes
@@ -57,11 +57,11 @@ class Job:
             self.base = Base.new(recipe)
         self._splits = functools.cache(lambda: Splits(recipe.data, self.base.tokenizer))
 
-    def _workspace(self, stage: Stage) -> Workspace:
-        return Workspace(stage, self.folder.of(stage), self.request.recipe, self._splits())
+    def _context(self, stage: Stage) -> StageContext:
+        return StageContext(stage, self.folder.of(stage), self.request.recipe, self._splits())
 
     def _texts(self, stage: Stage) -> list[Corpus]:
-        return stages.code_of(stage).texts(self._workspace(stage))
+        return stages.code_of(stage).texts(self._context(stage))
 
     def _remember(self, current: Stage | None) -> None:
         record = self.request.to_record() | {"budgeted": self.budgeted, "current": current and current.name}
@@ -147,7 +147,7 @@ class Job:
         self.base = replace(self.base, recipe=self.request.recipe)
         self.base, self.request = proving.prove(self.base, self.request, pending)
         for stage in pending:
-            stages.code_of(stage).check(self._workspace(stage), self.base, stage.target or window)
+            stages.code_of(stage).check(self._context(stage), self.base, stage.target or window)
         self._describe_text(pending)
         console.say(self.plan.describe())
 
@@ -162,8 +162,8 @@ class Job:
         if minutes is None or minutes == self.budgeted:
             return
         self.request = self.request.with_plan({})  # an earlier plan must not cap this one
-        works = [self._workspace(stage) for stage in self.stages]
-        self.request = self.request.with_plan(budget.divide(works, self.base, self.request.overrides, self.started))
+        contexts = [self._context(stage) for stage in self.stages]
+        self.request = self.request.with_plan(budget.divide(contexts, self.base, self.request.overrides, self.started))
         self.budgeted = minutes
 
     def _execute(self, stage: Stage, is_last: bool) -> None:
@@ -184,12 +184,12 @@ class Job:
             )
             processes.on_main(lambda: new.write(folder.of(stage), stage))
         with (
-            session.logged(self._workspace(stage), folder.origin(stage).tracker_id) as work,
+            session.logged(self._context(stage), folder.origin(stage).tracker_id) as ctx,
             planning.advising(self.plan),
         ):
-            verdict = stages.code_of(stage).run(work, self.base if parent is None else parent)
-            if is_last and verdict.passed and work.recipe.logging.upload_checkpoint:
-                work.metrics.upload(work.folder / CHECKPOINT, stage.name)
+            verdict = stages.code_of(stage).run(ctx, self.base if parent is None else parent)
+            if is_last and verdict.passed and ctx.recipe.logging.upload_checkpoint:
+                ctx.metrics.upload(ctx.folder / CHECKPOINT, stage.name)
 
     def _conclude(self, stage: Stage, accept: bool) -> None:
         verdict = self.folder.status_of(stage).verdict

@@ -11,7 +11,7 @@ from longctx import files
 from longctx.config.schema import Recipe
 from longctx.metrics import check_trackers, open_metrics
 from longctx.model import build
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.runtime import console, devices, processes
 from longctx.store.locks import LOCK, lock
 
@@ -41,11 +41,9 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def logged(work: Workspace, tracker_id: str) -> Iterator[Workspace]:
-    """The workspace with its metrics file and trackers open."""
+def logged(ctx: StageContext, tracker_id: str) -> Iterator[StageContext]:
+    """The context with its metrics file and trackers open."""
     with ExitStack() as stack:
         if processes.is_main():
-            work = replace(
-                work, metrics=stack.enter_context(open_metrics(work.folder, work.recipe.logging, tracker_id))
-            )
-        yield work
+            ctx = replace(ctx, metrics=stack.enter_context(open_metrics(ctx.folder, ctx.recipe.logging, tracker_id)))
+        yield ctx

@@ -15,7 +15,7 @@ from longctx.errors import is_out_of_memory
 from longctx.model import footprint
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices
-from longctx.search.ledger import Job, Pool
+from longctx.search.score_cache import ScoreRequest, WindowSet
 
 POSITION_BINS = 16
 _HELD_OUT = 1 / 3
@@ -31,12 +31,18 @@ class SearchWindows:
     ) -> None:
         self.prompter, self.settings, self.span, self.seed = prompter, settings, span, seed
         fit, held = validation.divide(_HELD_OUT, ("fitted", "held-out"))
-        self.corpora: dict[Pool, Corpus] = {"fit": fit, "validate": held, "select": held, "report": test, "polish": fit}
+        self.corpora: dict[WindowSet, Corpus] = {
+            "fit": fit,
+            "validate": held,
+            "select": held,
+            "report": test,
+            "polish": fit,
+        }
         self.starts = {pool: [start for _, start in window_starts([c], span)] for pool, c in self.corpora.items()}
         # A perplexity window never repeats text, so where the text cannot fill one, skips stand in.
         skips = settings if settings.window != "full" else settings.model_copy(update={"window": "weighted"})
         fitted = FULL if settings.kind(span) == "full" and self.starts["fit"] and self.starts["validate"] else skips
-        self.shapes: dict[Pool, WindowSettings] = {
+        self.shapes: dict[WindowSet, WindowSettings] = {
             "fit": fitted,
             "validate": fitted,
             "polish": FULL if self.starts["polish"] else skips,
@@ -45,13 +51,13 @@ class SearchWindows:
             wanted = settings.confirm or settings.kind(span) == "full"
             self.shapes[pool] = FULL if wanted and self.starts[pool] else skips
 
-    def kind(self, pool: Pool) -> str:
+    def kind(self, pool: WindowSet) -> str:
         return self.shapes[pool].kind(self.span)
 
-    def available(self, pool: Pool, wanted: int) -> int:
+    def available(self, pool: WindowSet, wanted: int) -> int:
         return min(wanted, len(self.starts[pool])) if self.shapes[pool].window == "full" else wanted
 
-    def batch(self, pool: Pool, window: int) -> Batch:
+    def batch(self, pool: WindowSet, window: int) -> Batch:
         """Its weights make the model's summed loss the fitness."""
         settings, corpus, shape, starts = self.settings, self.corpora[pool], self.shapes[pool], self.starts[pool]
         rng = np.random.default_rng([self.seed, list(self.corpora).index(pool), window])
@@ -79,18 +85,18 @@ class SearchWindows:
 class Fitness:
     def __init__(self, model: LanguageModel, windows: SearchWindows) -> None:
         self.model, self.windows = model, windows
-        self._kept: dict[tuple[Pool, int], tuple[Batch, torch.Tensor | None]] = {}
+        self._kept: dict[tuple[WindowSet, int], tuple[Batch, torch.Tensor | None]] = {}
         self._room = _CACHE_SHARE * devices.total_memory()
 
-    def _inputs(self, job: Job) -> tuple[Batch, torch.Tensor | None]:
+    def _inputs(self, request: ScoreRequest) -> tuple[Batch, torch.Tensor | None]:
         """A window, and the output of the layers below the first rescaled one: the same for every candidate."""
-        key = (job.pool, job.window)
+        key = (request.pool, request.window)
         if key in self._kept:
             return self._kept[key]
         batch = self.windows.batch(*key)
         below = self.model.below_rescaled(batch)
         size = sum(tensor.nbytes for tensor in (*vars(batch).values(), below) if tensor is not None)
-        if not job.gradient and size < self._room:  # a gradient step's window is not seen again
+        if not request.gradient and size < self._room:  # a gradient step's window is not seen again
             self._kept[key], self._room = (batch, below), self._room - size
         return batch, below
 
@@ -101,10 +107,10 @@ class Fitness:
         needed = footprint.backward_bytes(model.config, model.settings, batch.ids.numel(), itemsize, memory)
         return needed + sum(parameter.nbytes for parameter in model.parameters()) < memory
 
-    def _with_gradient(self, job: Job, batch: Batch, below: torch.Tensor | None) -> list[float]:
+    def _with_gradient(self, request: ScoreRequest, batch: Batch, below: torch.Tensor | None) -> list[float]:
         if not self._gradient_fits(batch):
             return []
-        genes = self.model.rotary.install_genes(job.factors)
+        genes = self.model.rotary.install_genes(request.factors)
         try:
             loss = self.model(batch, below).loss
             return [loss.item(), *torch.autograd.grad(loss, genes)[0].tolist()]
@@ -113,14 +119,14 @@ class Fitness:
                 return []
             raise
 
-    def __call__(self, job: Job) -> list[float]:
-        batch, below = self._inputs(job)
-        if job.gradient:
-            return self._with_gradient(job, batch, below)
-        self.model.install(job.factors)
+    def __call__(self, request: ScoreRequest) -> list[float]:
+        batch, below = self._inputs(request)
+        if request.gradient:
+            return self._with_gradient(request, batch, below)
+        self.model.install(request.factors)
         with torch.no_grad():
             scores = self.model(batch, below)
-        if job.pool != "report":
+        if request.pool != "report":
             return [scores.loss.item()]
         scored = batch.weights > 0
         bins = (batch.positions * POSITION_BINS // self.windows.span)[scored]

@@ -8,8 +8,8 @@ from deap import tools
 
 from longctx.config.sections.search import SearchSettings
 from longctx.rope.factors import RopeFactors
-from longctx.search.ledger import Ledger
 from longctx.search.population import Generation, fittest, seeded
+from longctx.search.score_cache import ScoreCache
 
 START_TOKENS = (0, 1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 64, 128, 256)
 _GRID = 100
@@ -50,7 +50,12 @@ def _cross(parents: Sequence[RopeFactors]) -> list[int]:
 
 
 def genetic(
-    ledger: Ledger, seeds: Sequence[RopeFactors], settings: SearchSettings, ratio: float, scale: float, seed: int
+    cache: ScoreCache,
+    seeds: Sequence[RopeFactors],
+    settings: SearchSettings,
+    ratio: float,
+    scale: float,
+    seed: int,
 ) -> Iterator[Generation]:
     keep, mutations, crossovers = settings.brood
     top, seen = int(_HEADROOM * ratio * _GRID), set()
@@ -75,6 +80,6 @@ def genetic(
         )
         with seeded(seed, generation):
             population = parents + [child(parents, cross) for cross in kinds]
-        losses = ledger.losses(population, "fit", settings.windows)
+        losses = cache.losses(population, "fit", settings.windows)
         parents = fittest(population, losses, keep)
         yield Generation(parents[0], min(losses))

@@ -11,8 +11,8 @@ from deap import tools
 
 from longctx.config.sections.search import SearchSettings
 from longctx.rope.factors import RopeFactors
-from longctx.search.ledger import Job, Ledger, OutOfTime, Pool
 from longctx.search.population import Generation, fittest, seeded
+from longctx.search.score_cache import OutOfTime, ScoreCache, ScoreRequest, WindowSet
 
 _HEADROOM = 4
 _SCALE_STEP = 0.3
@@ -39,8 +39,8 @@ class Bounds:
 
 
 class _Memetic:
-    def __init__(self, ledger: Ledger, settings: SearchSettings, bounds: Bounds) -> None:
-        self.ledger, self.settings, self.bounds = ledger, settings, bounds
+    def __init__(self, cache: ScoreCache, settings: SearchSettings, bounds: Bounds) -> None:
+        self.score_cache, self.settings, self.bounds = cache, settings, bounds
         self.gradients_fit = True
         self.walkers: list[RopeFactors] = []
         """Where the elites' gradient steps have got to, in case time runs out among them."""
@@ -56,20 +56,24 @@ class _Memetic:
         running, dropped = list(dict.fromkeys(candidates)), list[RopeFactors]()
         windows = 1 if self.settings.racing else self.settings.windows
         while True:
-            running = fittest(running, self.ledger.losses(running, "fit", windows), len(running))
+            running = fittest(running, self.score_cache.losses(running, "fit", windows), len(running))
             if windows >= self.settings.windows or len(running) == 1:
                 return running + dropped
             survivors = max(2, math.ceil(len(running) / 2))
             running, dropped = running[:survivors], running[survivors:] + dropped
             windows = min(2 * windows, self.settings.windows)
 
-    def descend(self, elites: Sequence[RopeFactors], size: float, steps: int, pool: Pool = "fit") -> list[RopeFactors]:
+    def descend(
+        self, elites: Sequence[RopeFactors], size: float, steps: int, pool: WindowSet = "fit"
+    ) -> list[RopeFactors]:
         """Projected Adam, on a new window each step. Averaging the later steps removes most of their noise."""
         paths, momentum = [[_genes(elite)] for elite in elites], np.zeros((len(elites), 1))
         sizes = size * np.append(np.ones(len(elites[0].factors)), _SCALE_STEP)
         for step in range(1, steps + 1):
             window = self.settings.windows + self._steps
-            results = self.ledger.run([Job(self.candidate(path[-1]), pool, window, gradient=True) for path in paths])
+            results = self.score_cache.run(
+                [ScoreRequest(self.candidate(path[-1]), pool, window, gradient=True) for path in paths]
+            )
             if not all(results):
                 self.gradients_fit = False
                 break
@@ -100,9 +104,9 @@ class _Memetic:
 
 
 def memetic(
-    ledger: Ledger, seeds: Sequence[RopeFactors], settings: SearchSettings, bounds: Bounds, seed: int
+    cache: ScoreCache, seeds: Sequence[RopeFactors], settings: SearchSettings, bounds: Bounds, seed: int
 ) -> Iterator[Generation]:
-    search = _Memetic(ledger, settings, bounds)
+    search = _Memetic(cache, settings, bounds)
     # No serving engine can express a start-token threshold.
     population = [
         replace(bounds.held(s), start_tokens=0, attention_scale=settings.attention_scale or s.attention_scale)
@@ -122,7 +126,7 @@ def memetic(
                 with seeded(seed, generation):
                     population += search.breed(population, size)
             population = search.race(population)[: settings.brood[0]]
-            (loss,) = ledger.losses(population[:1], "validate", settings.windows)
+            (loss,) = cache.losses(population[:1], "validate", settings.windows)
         except OutOfTime:
             yield from (Generation(walker, math.nan) for walker in search.walkers[:1])
             raise
@@ -134,10 +138,16 @@ def memetic(
 
 
 def descended(
-    ledger: Ledger, start: RopeFactors, settings: SearchSettings, bounds: Bounds, pool: Pool, steps: int, size: float
+    cache: ScoreCache,
+    start: RopeFactors,
+    settings: SearchSettings,
+    bounds: Bounds,
+    pool: WindowSet,
+    steps: int,
+    size: float,
 ) -> list[RopeFactors]:
     """Where gradient steps alone lead from `start`. Empty if not one step fits in time or memory."""
-    search = _Memetic(ledger, settings, bounds)
+    search = _Memetic(cache, settings, bounds)
     with suppress(OutOfTime):
         search.descend([start], size * settings.step_size, steps, pool)
     return search.walkers

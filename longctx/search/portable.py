@@ -8,8 +8,8 @@ from longctx.config.sections.search import SearchSettings
 from longctx.rope.factors import RopeFactors
 from longctx.rope.geometry import Geometry
 from longctx.rope.portable import portable_factors, portable_start
-from longctx.search.ledger import Ledger
 from longctx.search.population import Generation
+from longctx.search.score_cache import ScoreCache
 
 _FIRST_STEPS = (1.3, 1.5, 1.06)
 """What a move multiplies the factor, the original length and the scale by."""
@@ -50,14 +50,14 @@ class PortableSpace:
         return [each for each in dict.fromkeys([centre, *found]) if each]
 
 
-def portable(ledger: Ledger, space: PortableSpace) -> Iterator[Generation]:
+def portable(cache: ScoreCache, space: PortableSpace) -> Iterator[Generation]:
     best, shrunk, windows = space.start, 0, space.settings.windows
     for generation in range(space.settings.generations + 1):
         candidates = space.around(best, 0.5**shrunk) if generation else [best]
-        losses = ledger.losses(candidates, "fit", windows)
+        losses = cache.losses(candidates, "fit", windows)
         leader = candidates[losses.index(min(losses))]
         shrunk += bool(generation) and leader == best
         best = leader
-        yield Generation(best, ledger.losses([best], "validate", windows)[0])
+        yield Generation(best, cache.losses([best], "validate", windows)[0])
         if shrunk == _SHRINKINGS:
             return

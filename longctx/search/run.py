@@ -11,10 +11,10 @@ from longctx.errors import LongctxError
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import console
 from longctx.search.genetic import genetic
-from longctx.search.ledger import Job, Ledger, OutOfTime
 from longctx.search.memetic import Bounds, descended, memetic
 from longctx.search.population import Generation
 from longctx.search.portable import PortableSpace, portable
+from longctx.search.score_cache import OutOfTime, ScoreCache, ScoreRequest
 
 SEARCHED = "searched"
 FREE = "free factors"
@@ -82,12 +82,12 @@ def _smaller(problem: Problem) -> Problem | None:
 
 
 def _within_budget(
-    ledger: Ledger, problem: Problem, budget: float, note: Callable[[str], None]
+    cache: ScoreCache, problem: Problem, budget: float, note: Callable[[str], None]
 ) -> tuple[Problem, float]:
     """Time one true-length score, shrink the comparison to fit, and return the seconds left for searching."""
-    before, wanted = ledger.seconds, problem
-    ledger.losses([*problem.baselines.values()][-1:], "select", 1)
-    score = ledger.seconds - before
+    before, wanted = cache.seconds, problem
+    cache.losses([*problem.baselines.values()][-1:], "select", 1)
+    score = cache.seconds - before
     budget -= before
     while score * _comparing(problem) > _MOST_FOR_COMPARING * budget and (smaller := _smaller(problem)):
         problem = smaller
@@ -104,11 +104,11 @@ def _within_budget(
     return problem if worthwhile else replace(problem, polish_steps=0), spare
 
 
-def work_done(ledger: Ledger, final_cost: float) -> float:
+def work_done(cache: ScoreCache, final_cost: float) -> float:
     """In scores of a fitted window. One of a final window, which may be much longer, counts as `final_cost`."""
     return sum(
-        (1 if job.pool in ("fit", "validate") else final_cost) * (_GRADIENT_COST if job.gradient else 1)
-        for job in ledger.jobs.values()
+        (1 if request.pool in ("fit", "validate") else final_cost) * (_GRADIENT_COST if request.gradient else 1)
+        for request in cache.requests.values()
     )
 
 
@@ -133,15 +133,15 @@ def most_work(problem: Problem, settings: SearchSettings, final_cost: float) -> 
     return comparing + _GRADIENT_COST * steps + racing
 
 
-def evolve(ledger: Ledger, problem: Problem, settings: SearchSettings) -> Iterator[Generation]:
+def evolve(cache: ScoreCache, problem: Problem, settings: SearchSettings) -> Iterator[Generation]:
     with suppress(OutOfTime):
         if problem.portable:
-            yield from portable(ledger, problem.portable)
+            yield from portable(cache, problem.portable)
         elif settings.strategy == "genetic":
             scale = settings.attention_scale or problem.usual_scale
-            yield from genetic(ledger, problem.seeds, settings, problem.ratio, scale, problem.seed)
+            yield from genetic(cache, problem.seeds, settings, problem.ratio, scale, problem.seed)
         else:
-            yield from memetic(ledger, problem.seeds, settings, problem.bounds, problem.seed)
+            yield from memetic(cache, problem.seeds, settings, problem.bounds, problem.seed)
 
 
 def _finalists(generations: Sequence[Generation], count: int) -> dict[str, RopeFactors]:
@@ -151,8 +151,8 @@ def _finalists(generations: Sequence[Generation], count: int) -> dict[str, RopeF
     return {f"finalist {place}": each for place, each in enumerate(best, 1)}
 
 
-def _selection(ledger: Ledger, entrants: Mapping[str, RopeFactors], windows: int) -> dict[str, float]:
-    return dict(zip(entrants, ledger.losses(list(entrants.values()), "select", windows), strict=True))
+def _selection(cache: ScoreCache, entrants: Mapping[str, RopeFactors], windows: int) -> dict[str, float]:
+    return dict(zip(entrants, cache.losses(list(entrants.values()), "select", windows), strict=True))
 
 
 def _leader(selection: Mapping[str, float]) -> str:
@@ -169,7 +169,7 @@ def _cost_of_portability(costs: Sequence[float]) -> str:
 
 
 def run_search(
-    ledger: Ledger,
+    cache: ScoreCache,
     problem: Problem,
     settings: SearchSettings,
     record: Callable[[dict[str, Any]], None] = lambda row: None,
@@ -182,42 +182,46 @@ def run_search(
         console.say(text)
 
     if settings.minutes:
-        problem, spare = _within_budget(ledger, problem, 60 * settings.minutes, note)
+        problem, spare = _within_budget(cache, problem, 60 * settings.minutes, note)
     select, report, refined = problem.select_windows, problem.report_windows, dict[str, RopeFactors]()
     if problem.refine_steps and not problem.polish_steps:
-        name, started = _leader(_selection(ledger, problem.baselines, select)), ledger.seconds
-        with ledger.allowing(spare * _MOST_FOR_REFINING):
+        name, started = _leader(_selection(cache, problem.baselines, select)), cache.seconds
+        with cache.allowing(spare * _MOST_FOR_REFINING):
             found = descended(
-                ledger, problem.baselines[name], settings, problem.bounds, "fit", problem.refine_steps, 0.5
+                cache, problem.baselines[name], settings, problem.bounds, "fit", problem.refine_steps, 0.5
             )
-        refined, spare = {f"refined {name}": each for each in found}, spare - (ledger.seconds - started)
-    started = ledger.seconds
-    with ledger.allowing(spare * (_EVOLVING_BEFORE_POLISH if problem.polish_steps else 1)):
-        for number, generation in enumerate(evolve(ledger, problem, settings)):
+        refined, spare = {f"refined {name}": each for each in found}, spare - (cache.seconds - started)
+    started = cache.seconds
+    with cache.allowing(spare * (_EVOLVING_BEFORE_POLISH if problem.polish_steps else 1)):
+        for number, generation in enumerate(evolve(cache, problem, settings)):
             generations.append(generation)
             if generation.note:
                 note(generation.note)
             loss = generation.loss if math.isfinite(generation.loss) else None
-            counts = {"seconds": ledger.seconds, "candidates": ledger.candidates, "evaluations": ledger.evaluations}
+            counts = {
+                "seconds": cache.seconds,
+                "candidates": cache.candidates,
+                "evaluations": cache.evaluations,
+            }
             history.append({"generation": number, "loss": loss, **counts, "best": generation.best.to_dict()})
             record(history[-1])
-    spare -= ledger.seconds - started
+    spare -= cache.seconds - started
     if not generations:
-        best = ledger.best_so_far()
+        best = cache.best_so_far()
         generations = [Generation(best, math.nan)] if best else []
         note(
             "Time ran out in the first generation" + (", so its best seed goes on." if best else ", before any score.")
         )
 
     entrants = {**problem.baselines, **refined, **_finalists(generations, _FINALISTS - len(refined))}
-    selection = _selection(ledger, entrants, select)
+    selection = _selection(cache, entrants, select)
     if problem.polish_steps:
-        with ledger.allowing(spare):
+        with cache.allowing(spare):
             leader = entrants[_leader(selection)]
-            found = descended(ledger, leader, settings, problem.bounds, "polish", problem.polish_steps, 1)
+            found = descended(cache, leader, settings, problem.bounds, "polish", problem.polish_steps, 1)
         if found:
             entrants["polished"] = found[0]
-            selection = _selection(ledger, entrants, select)
+            selection = _selection(cache, entrants, select)
         else:
             note("No gradient step at true length fitted in the memory and time, so the finalists stand as they are.")
     name = _leader(selection)
@@ -225,11 +229,13 @@ def run_search(
         raise LongctxError("No factors gave a finite loss. Try --set runtime.precision=fp32.")
     methods = {**problem.baselines, SEARCHED: entrants[name]}
     if problem.portable:
-        with ledger.allowing(max(spare, 0) + (60 * (settings.minutes or 0)) * _MOST_FOR_FREEING):
-            freed = descended(ledger, entrants[name], settings, problem.bounds, "fit", _steps_to_free(settings), 1)
+        with cache.allowing(max(spare, 0) + (60 * (settings.minutes or 0)) * _MOST_FOR_FREEING):
+            freed = descended(cache, entrants[name], settings, problem.bounds, "fit", _steps_to_free(settings), 1)
         methods |= dict(zip([FREE], freed, strict=False))
-        costs = [selection[name] - loss for loss in ledger.losses(freed, "select", select)]
+        costs = [selection[name] - loss for loss in cache.losses(freed, "select", select)]
         note(_cost_of_portability(costs))
-    results = ledger.run([Job(factors, "report", window) for factors in methods.values() for window in range(report)])
+    results = cache.run(
+        [ScoreRequest(factors, "report", window) for factors in methods.values() for window in range(report)]
+    )
     table = {method: results[at * report : (at + 1) * report] for at, method in enumerate(methods)} if report else {}
     return Outcome(entrants[name], name if name in problem.baselines else SEARCHED, history, selection, table, notes)

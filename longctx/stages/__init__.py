@@ -6,18 +6,18 @@ from typing import Any, Protocol, cast
 from longctx.config.stage import Stage
 from longctx.data.corpus import Corpus
 from longctx.phases.base import Base
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.store.verdict import Verdict
 
 
 class StageCode(Protocol):
-    def texts(self, work: Workspace) -> list[Corpus]:
+    def texts(self, ctx: StageContext) -> list[Corpus]:
         """The text that its result depends on, in the order of `lineage.ROLES`."""
 
-    def check(self, work: Workspace, base: Base, window: int) -> None:
+    def check(self, ctx: StageContext, base: Base, window: int) -> None:
         """Refuse now whatever would fail later. `window` is the longest that the run will reach."""
 
-    def run(self, work: Workspace, parent: Any) -> Verdict:
+    def run(self, ctx: StageContext, parent: Any) -> Verdict:
         """Write a checkpoint and gate it. The parent is a `Checkpoint`, or the `Base` for the first stage."""
 
 

@@ -7,43 +7,43 @@ from longctx.data.mixture import Mixture
 from longctx.errors import LongctxError
 from longctx.phases import gating, training
 from longctx.phases.base import Base
-from longctx.phases.workspace import Workspace
+from longctx.phases.context import StageContext
 from longctx.rope.geometry import rescaled_parameters
 from longctx.store.verdict import Verdict
 
 
-def texts(work: Workspace) -> list[Corpus]:
-    return work.texts() if work.recipe.model.pretrains else []
+def texts(ctx: StageContext) -> list[Corpus]:
+    return ctx.texts() if ctx.recipe.model.pretrains else []
 
 
-def _mixture(work: Workspace, base: Base) -> Mixture | None:
-    if not work.recipe.model.pretrains:
+def _mixture(ctx: StageContext, base: Base) -> Mixture | None:
+    if not ctx.recipe.model.pretrains:
         return None
-    settings = work.recipe.pretrain
-    return training.mixture_for(work, settings.train, settings.gate, base.original_window, None)
+    settings = ctx.recipe.pretrain
+    return training.mixture_for(ctx, settings.train, settings.gate, base.original_window, None)
 
 
-def check(work: Workspace, base: Base, window: int) -> None:
-    settings = work.recipe.pretrain
+def check(ctx: StageContext, base: Base, window: int) -> None:
+    settings = ctx.recipe.pretrain
     if max(settings.train.lengths, default=0) > base.window:
         raise LongctxError(f"pretrain.train.lengths goes beyond the model's window of {base.window:,}.")
-    if mixture := _mixture(work, base):
-        training.check_training(work, mixture, base)
-    gating.check(work, base, base.window)
+    if mixture := _mixture(ctx, base):
+        training.check_training(ctx, mixture, base)
+    gating.check(ctx, base, base.window)
 
 
-def run(work: Workspace, base: Base) -> Verdict:
-    recipe, mixture = work.recipe, _mixture(work, base)
-    if not work.has_checkpoint:
-        model = training.fit(work, base.weights, mixture, base.manifest.factors) if mixture else base.weights("auto")
+def run(ctx: StageContext, base: Base) -> Verdict:
+    recipe, mixture = ctx.recipe, _mixture(ctx, base)
+    if not ctx.has_checkpoint:
+        model = training.fit(ctx, base.weights, mixture, base.manifest.factors) if mixture else base.weights("auto")
         retrieval = mixture is not None and mixture.settings.plants_needles
         if base.adopted:
-            manifest = work.manifest(base.adopted, retrieval, window=base.window, base_window=base.original_window)
+            manifest = ctx.manifest(base.adopted, retrieval, window=base.window, base_window=base.original_window)
         else:
-            manifest = replace(base.manifest, trained_on_retrieval=retrieval, settings=work.stage.inputs(recipe))
-        work.save(model, manifest)
+            manifest = replace(base.manifest, trained_on_retrieval=retrieval, settings=ctx.stage.inputs(recipe))
+        ctx.save(model, manifest)
         del model
     # Gates block only what longctx itself produced, and a model without RoPE is a baseline.
     produced = bool(mixture or recipe.model.drop_layers or recipe.model.kv_heads)
     gated = produced and bool(rescaled_parameters(base.config))
-    return gating.gate(work, gated=gated, trained_on="full" if mixture else None)
+    return gating.gate(ctx, gated=gated, trained_on="full" if mixture else None)

@@ -19,7 +19,7 @@ from longctx.batch import Batch
 from longctx.data.lessons import KINDS, Exercise, Lessons, holds_conversations
 from longctx.data.quizzes import Quiz
 from longctx.data.stretch import Placing
-from longctx.model.attention import Seen
+from longctx.model.attention import AttentionInputs
 from longctx.model.hooks import hooked
 from longctx.model.language import LanguageModel
 from longctx.model.loss import Smoothing, Targets
@@ -177,7 +177,7 @@ class Distillation:
         hidden = self.model.stack.embed(view.row.ids[:, view.queries].to(self.model.device))
         columns = torch.cat([given_at, view.queries])
 
-        def attend(index: int, seen: Seen) -> Tensor:
+        def attend(index: int, seen: AttentionInputs) -> Tensor:
             mixer, kept, (_, (cos, sin), bias) = self.module.each[index], recording.layers[index], view.at(index)
             heads, keys = mixer.heads, _mixed(kept.keys[:, kept_at], mixer.matrices[-len(kept.keys) :])
             keys = torch.cat([heads.ready(heads.keys, keys, (cos[given_at], sin[given_at])), seen.key[0].float()], 1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from longctx.batch import SHARED, Batch
 from longctx.data.stretch import Placing
-from longctx.model.attention import Call, Seen
+from longctx.model.attention import AttentionArgs, AttentionInputs
 from longctx.model.heads import Angles, Heads, attention_of, linear_layers
 from longctx.model.hooks import hooked
 from longctx.model.language import LanguageModel
@@ -75,24 +75,30 @@ class View:
             self._made[key] = positions, self.rotary.by_pair(positions, stack.kinds[layer]), bias
         return self._made[key]
 
-    def through(self, layer: int, hidden: Tensor, attend: Callable[[Seen], Tensor]) -> Tensor:
+    def through(self, layer: int, hidden: Tensor, attend: Callable[[AttentionInputs], Tensor]) -> Tensor:
         """The stock layer on the queries' `hidden` states, with `attend` in place of its attention."""
         assert self.model.stack is not None
         positions = self.at(layer)[0][None, self.queries]
-        return self.model.stack.layer(layer, hidden, positions, Call(attend=attend), self.rotary)
+        return self.model.stack.layer(layer, hidden, positions, AttentionArgs(attend=attend), self.rotary)
 
 
 def _halved(x: Tensor) -> Tensor:
     return x.clamp(-6e4, 6e4).to(torch.float16).contiguous()
 
 
-def _layers(view: View, mixed: Sequence[tuple[Mixer, Tensor]] = ()) -> Iterator[tuple[dict[str, Tensor], Seen]]:
+def _layers(
+    view: View, mixed: Sequence[tuple[Mixer, Tensor]] = ()
+) -> Iterator[tuple[dict[str, Tensor], AttentionInputs]]:
     """For each layer in turn: its projections' plain outputs, and what its attention was given."""
     model = view.model
     assert model.stack is not None
-    hidden, projected, seen = model.stack.embed(view.row.ids.to(model.device)), dict[str, Tensor](), list[Seen]()
+    hidden, projected, seen = (
+        model.stack.embed(view.row.ids.to(model.device)),
+        dict[str, Tensor](),
+        list[AttentionInputs](),
+    )
 
-    def attend(given: Seen, bias: Tensor) -> Tensor:
+    def attend(given: AttentionInputs, bias: Tensor) -> Tensor:
         seen.append(given)
         return given.attended(bias)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from longctx.model.attention import Seen
+from longctx.model.attention import AttentionInputs
 from longctx.train.recording import View
 
 _DAMPING = 0.05
@@ -19,7 +19,7 @@ def _gradients(view: View, generator: torch.Generator) -> tuple[Tensor, ...]:
     assert stack is not None
     outputs: list[Tensor] = []
 
-    def attend(layer: int, seen: Seen) -> Tensor:
+    def attend(layer: int, seen: AttentionInputs) -> Tensor:
         outputs.append(seen.attended(view.at(layer)[2]))
         return outputs[-1]
 

@@ -25,7 +25,7 @@ from longctx.store.verdict import VERDICT
 
 
 @dataclass
-class Workspace:
+class StageContext:
     stage: Stage
     folder: Path
     recipe: Recipe

@@ -11,11 +11,11 @@ from longctx.model.spec import geometry_of
 from longctx.rope import baselines
 from longctx.runtime import devices
 from longctx.store.checkpoint import Checkpoint
-from longctx.store.memo import Memo
+from longctx.store.result_cache import ResultCache
 
 
 @dataclass(frozen=True)
-class Subject:
+class EvalModel:
     """A model as it would be served: under one set of factors at every length."""
 
     label: str
@@ -56,9 +56,9 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Bench:
-    base: Subject
+class EvalContext:
+    base: EvalModel
     text: Corpus
     """Held-out text."""
     seed: int
-    memo: Memo
+    cache: ResultCache

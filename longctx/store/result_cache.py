@@ -7,14 +7,14 @@ from typing import Any
 from longctx import files
 from longctx.runtime import processes
 
-MEMO = "memo.json"
+RESULT_CACHE = "memo.json"
 
 
-class Memo:
+class ResultCache:
     """With no folder, results are kept in memory alone. `on_stored` is called after each round of new ones."""
 
     def __init__(self, folder: Path | None = None, on_stored: Callable[[], None] = lambda: None) -> None:
-        self._path = folder and folder / MEMO
+        self._path = folder and folder / RESULT_CACHE
         self._on_stored = on_stored
         self._entries: dict[str, Any] = processes.on_main(self._read)
 
