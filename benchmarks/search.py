@@ -37,7 +37,7 @@ from longctx.rope.baselines import closed_forms, critical_family, usual_scale
 from longctx.search.fitness import Fitness, SearchWindows
 from longctx.search.run import evolve
 from longctx.search.score_cache import ScoreCache
-from longctx.store.folder import resolve_checkpoint
+from longctx.store.outcome import resolve_checkpoint
 from longctx.train.next_token import train
 
 WINDOW, TARGET, SEEDS = 128, 1024, (0, 1, 2)

@@ -4,6 +4,7 @@ The names below are the Python API. Each is imported on first use, so that `long
 """
 
 import importlib
+import importlib.metadata
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from longctx.api.export import export_checkpoint as export_checkpoint
     from longctx.api.generate import generate as generate
     from longctx.api.measure import evaluate_against_base as evaluate_against_base
+    from longctx.api.measure import evaluate_questions as evaluate_questions
     from longctx.api.plan import plan_run as plan_run
     from longctx.api.report import write_report as write_report
     from longctx.api.ruler import evaluate_ruler as evaluate_ruler
@@ -26,8 +28,8 @@ if TYPE_CHECKING:
     from longctx.config.schema import Recipe as Recipe
     from longctx.errors import GateFailed as GateFailed
     from longctx.errors import LongctxError as LongctxError
+    from longctx.plan.estimate import Plan as Plan
     from longctx.rope.factors import RopeFactors as RopeFactors
-    from longctx.runner.planning import Plan as Plan
     from longctx.store.checkpoint import Checkpoint as Checkpoint
     from longctx.store.folder import StageStatus as StageStatus
     from longctx.store.folder import run_status as run_status
@@ -41,14 +43,14 @@ _HOMES = {
     "api.export": ["export_checkpoint"],
     "store.folder": ["StageStatus", "run_status"],
     "api.run": ["run", "run_stage"],
-    "runner.planning": ["Plan"],
+    "plan.estimate": ["Plan"],
     "api.plan": ["plan_run"],
     "api.clean": ["clean_run"],
     "api.compare": ["compare_run"],
     "api.data": ["describe_data"],
     "api.served": ["evaluate_endpoint"],
     "api.generate": ["generate"],
-    "api.measure": ["evaluate_against_base"],
+    "api.measure": ["evaluate_against_base", "evaluate_questions"],
     "api.ruler": ["evaluate_ruler"],
     "api.report": ["write_report"],
     "api.search": ["search_factors"],
@@ -63,6 +65,8 @@ def __dir__() -> list[str]:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.metadata.version("longctx-rope")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"longctx.{home}"), name)

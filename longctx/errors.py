@@ -7,6 +7,17 @@ class LongctxError(Exception):
     exit_code = 2
 
 
+class Unsuited(LongctxError):
+    """The recipe cannot do what was asked, and another may."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(f"{reason}. {remedy}".strip())
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.reason, str(self).removeprefix(f"{self.reason}.").strip())
+
+
 class GateFailed(LongctxError):
     """A stage's gate failed. Its checkpoint and verdict are kept."""
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,6 +19,11 @@ _LARGEST_RESULT = 2**27
 def user_path(path: str | Path) -> Path:
     """A shell leaves the `~` of `--flag=~/x` alone."""
     return Path(os.path.expanduser(path))
+
+
+def shell_word(path: str | Path) -> str:
+    """A path as it must be typed in a command."""
+    return shlex.quote(str(user_path(path)))
 
 
 def cache_folder(name: str) -> Path:
@@ -73,12 +79,21 @@ def refuse_occupied(path: Path) -> None:
         raise LongctxError(f"{path} already exists. Choose another --out, or remove it first.")
 
 
-def refuse_replacing(path: Path, key: str) -> None:
-    """A result may replace an earlier result, known by its version and `key`, and nothing else."""
+def refuse_replacing(path: Path, *keys: str, remedy: str = "Choose another --out.") -> None:
+    """A result may replace an earlier result, known by its version and any of the `keys`, and nothing else."""
     with suppress(LongctxError):
-        if not path.exists() or (path.is_file() and path.stat().st_size < _LARGEST_RESULT and key in read_record(path)):
+        readable = path.is_file() and path.stat().st_size < _LARGEST_RESULT
+        if not path.exists() or (readable and not set(keys).isdisjoint(read_record(path))):
             return
-    raise LongctxError(f"{path} exists and is not an earlier result, so it is left alone. Choose another --out.")
+    raise LongctxError(f"{path} exists and is not an earlier result, so it is left alone. {remedy}")
+
+
+def begins_with_key(path: Path, key: bytes) -> bool:
+    """Whether a file of JSON is empty or has this key near its start, as longctx's own do."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as handle:
+        return key in (start := handle.read(256)) or not start
 
 
 def write_text(path: Path, text: str) -> None:

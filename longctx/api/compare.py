@@ -11,25 +11,32 @@ from longctx.config import tables
 from longctx.config.recipes import Data, Overrides
 from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN
+from longctx.data.questions import read_questions
 from longctx.data.splits import Splits
 from longctx.data.tokenizer import same_vocabulary
 from longctx.errors import LongctxError
-from longctx.evals import comparison, measurements
+from longctx.evals import comparison
+from longctx.evals.measurements import MEASUREMENTS
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
-from longctx.runner import planning, session
+from longctx.plan import estimate
+from longctx.runner import session
 from longctx.runner.request import Request
 from longctx.runtime import console, processes
 from longctx.store.cache import ResultCache
 from longctx.store.checkpoint import Checkpoint
-from longctx.store.folder import CHECKPOINT, COMPARISON, DEFAULT_RUN_DIR, RunFolder, resolve_checkpoint
+from longctx.store.folder import CHECKPOINT, COMPARISON, DEFAULT_RUN_DIR, RunFolder
+from longctx.store.outcome import resolve_checkpoint
 
 
-def _measured(
-    subject: EvalModel, ctx: EvalContext, gate: GateSettings, lengths: list[int], drift: bool
-) -> list[Result]:
-    wanted = [*(("recall", length) for length in lengths), ("far_loss", lengths[-1]), *[("drift", lengths[-1])] * drift]
-    return [measurements.measure(name, subject, ctx, gate, length) for name, length in wanted]
+def _measured(model: EvalModel, ctx: EvalContext, gate: GateSettings, lengths: list[int], drift: bool) -> list[Result]:
+    wanted = [(name, lengths[-1]) for name in ["context", *["questions"] * gate.questions.enabled]]
+    wanted += [
+        *(("recall", length) for length in lengths),
+        ("far_loss", lengths[-1]),
+        *[("drift", lengths[-1])] * drift,
+    ]
+    return [MEASUREMENTS[name](model, ctx, gate, length) for name, length in wanted]
 
 
 def compare_run(
@@ -38,6 +45,8 @@ def compare_run(
     others: Sequence[str | Path] = (),
     lengths: Lengths = (),
     trials: int | None = None,
+    questions: str | Path | None = None,
+    depths: Sequence[float] | None = None,
     data: Data = None,
     overrides: Overrides = (),
 ) -> dict[str, Any]:
@@ -51,31 +60,34 @@ def compare_run(
         raise LongctxError(f"{folder.path} has no extended model to compare yet. Finish the run first.")
     own = Request.build(remembered=folder.remembered()).as_begun([folder.origin(PRETRAIN).settings]).recipe
     recipe = settings_for(data, overrides, own.model_dump(exclude_unset=True))
-    gate = last.stage.settings(own).gate
-    if trials is not None:
-        gate = tables.validate(GateSettings, {name: {"texts": trials} for name in ("recall", "far_loss")}, "--trials")
+    changes: tables.Table = {} if trials is None else {name: {"texts": trials} for name in ("recall", "far_loss")}
+    if questions is not None:
+        changes["questions"] = {"enabled": True, "file": str(read_questions(questions).path)}
+    changes = tables.merge(changes, {} if depths is None else {"questions": {"depths": depths}})
+    gate = tables.validate(GateSettings, tables.merge(last.stage.settings(own).gate.model_dump(), changes), "compare")
+    if depths is not None and not gate.questions.enabled:
+        raise LongctxError("--depths places the documents of --questions, so it needs that flag.")
+    files.refuse_replacing(folder.path / COMPARISON, "models", remedy="Move it out of the run folder.")
     session.prepare_process(recipe)
     base = EvalModel(comparison.CROPPED, Checkpoint.open(folder.of(PRETRAIN) / CHECKPOINT), recipe.runtime, crops=True)
     result = EvalModel(comparison.RESULT, Checkpoint.open(last.checkpoint), recipe.runtime)
-    subjects = [base, base.under_yarn(result.window), result]
-    subjects += [
-        EvalModel(str(each), Checkpoint.open(resolve_checkpoint(each)), recipe.runtime, True) for each in others
-    ]
-    if len({subject.label for subject in subjects}) < len(subjects):
+    models = [base, base.under_yarn(result.window), result]
+    models += [EvalModel(str(each), Checkpoint.open(resolve_checkpoint(each)), recipe.runtime, True) for each in others]
+    if len({model.label for model in models}) < len(models):
         raise LongctxError("Each --with needs a name of its own, other than result and YaRN. Write a folder as ./NAME.")
     exact = exact or [base.window, result.window]
-    planning.refuse_oversized(result.checkpoint.config, recipe.runtime, exact[-1], decoding=True)
+    estimate.refuse_oversized(result.checkpoint.config, recipe.runtime, exact[-1], decoding=True)
     results = {}
     with session.holding(folder.path):
         cache = ResultCache(folder.path)
-        for subject in subjects:
-            console.say(f"Measuring {subject.label}")
-            tokenizer = subject.checkpoint.tokenizer
+        for model in models:
+            console.say(f"Measuring {model.label}")
+            tokenizer = model.checkpoint.tokenizer
             comparable = same_vocabulary(tokenizer, base.checkpoint.tokenizer)
             ctx = EvalContext(base, Splits(recipe.data, tokenizer).test, recipe.seed, cache)
             if not comparable:  # the base cannot read its tokens, so it stands in for the base itself
-                ctx = replace(ctx, base=subject.within(base.window))
-            results[subject.label] = _measured(subject, ctx, gate, exact, drift=comparable)
+                ctx = replace(ctx, base=model.within(base.window))
+            results[model.label] = _measured(model, ctx, gate, exact, drift=comparable)
         record: dict[str, Any] = {"stage": last.name, "checkpoint_digest": result.checkpoint.digest, "lengths": exact}
         record |= {"table": comparison.table(results), **comparison.judge(results, exact[-1])}
         record["models"] = {label: [asdict(each) for each in found] for label, found in results.items()}

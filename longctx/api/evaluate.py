@@ -15,7 +15,7 @@ from longctx.errors import LongctxError
 from longctx.evals import retrieval
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
 from longctx.model.decode import Decoder
-from longctx.runner import planning
+from longctx.plan import estimate
 from longctx.runtime import console
 
 
@@ -40,7 +40,7 @@ def evaluate_retrieval(
     haystack = max(Splits(recipe.data, checkpoint.tokenizer).for_evaluation(), key=len) if data is not None else None
     evaluator = retrieval.Evaluator(Prompter(checkpoint.tokenizer, wording, chat), seed, haystack)
     planned, done = retrieval.plan_trials(wording, exact, trials), list[dict[str, Any]]()
-    planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
+    estimate.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
     evaluator.prompt(planned[wording.control_trials])
     evaluator.run_all(Decoder(checkpoint.load(recipe.runtime, two_sets)), planned, done)
     results, control = retrieval.tally(done)
@@ -86,7 +86,7 @@ def evaluate_perplexity(
     if splits.scores_training_text(checkpoint.manifest.data):
         console.say("This source has no test split, so that includes text which the model was made with.")
     windows = {length: perplexity_windows(corpora, length, step, max_windows) for length in exact}
-    planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=False)
+    estimate.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=False)
     model = checkpoint.load(recipe.runtime, two_sets)
     results = [measure_perplexity(model, windows[length], length, positions) for length in exact]
     return {"checkpoint": checkpoint.source, "text": [corpus.name for corpus in corpora], "results": results}

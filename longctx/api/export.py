@@ -1,6 +1,5 @@
 """`longctx export`. What a format cannot hold is refused, or dropped on request with its cost measured."""
 
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from longctx.rope.exchange import to_csv
 from longctx.rope.geometry import text_config
 from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
-from longctx.store.folder import resolve_checkpoint
+from longctx.store.outcome import resolve_checkpoint
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _FORMATS = ("hf", "gguf", "ollama", "adapter", "csv")
@@ -99,25 +98,23 @@ def export_checkpoint(
             gaps = verify(checkpoint, partial, _DTYPES[dtype], two_sets)
             portable = manifest.factors is None or bool(manifest.factors.portable)
             no_gguf = gguf_families.refusal(checkpoint.config, manifest.window, portable)
-            (partial / "README.md").write_text(
-                model_card(path.name, manifest, checkpoint.verdict, two_sets, notes, no_gguf), "utf-8"
-            )
+            (partial / "README.md").write_text(model_card(path.name, checkpoint, two_sets, notes, no_gguf), "utf-8")
             lengths = ", ".join(f"{length:,}" for length in gaps)
             notes.append(f"Stock transformers agrees at {lengths} tokens, to {max(gaps.values()):.1g} nats or better.")
             notes += two_sets_behaviour(manifest.base_window) if two_sets else []
-            notes.append(f"Serve it with: vllm serve {shlex.quote(str(out))} --max-model-len {manifest.window}")
+            notes.append(f"Serve it with: vllm serve {files.shell_word(out)} --max-model-len {manifest.window}")
         elif format == "gguf":
             write_gguf(checkpoint, partial, path.stem, _DTYPES[dtype])
-            notes.append(f"Serve it with: llama-server -m {shlex.quote(str(out))} -c {manifest.window}")
+            notes.append(f"Serve it with: llama-server -m {files.shell_word(out)} -c {manifest.window}")
         elif format == "ollama":
             partial.mkdir()
             (partial / "Modelfile").write_text(ollama.modelfile(checkpoint.tokenizer, manifest.window), "utf-8")
             write_gguf(checkpoint, partial / ollama.GGUF, path.name, _DTYPES[dtype])
-            notes.append(f"Add it with: ollama create NAME -f {shlex.quote(str(Path(out) / 'Modelfile'))}")
+            notes.append(f"Add it with: ollama create NAME -f {files.shell_word(Path(out) / 'Modelfile')}")
         elif format == "adapter":
             base, name = _adapted(checkpoint)
             adapter.write_adapter(checkpoint, base, name, partial, _DTYPES[dtype])
-            notes.append(adapter.USAGE.format(base=name, out=str(out)))
+            notes.append(adapter.USAGE.format(base=name, out=str(files.user_path(out))))
         else:
             geometry = geometry_of(checkpoint.config)
             if manifest.factors is None:

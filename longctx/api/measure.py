@@ -1,25 +1,31 @@
-"""`longctx eval recall`, `drift` and `far-loss`: a checkpoint against its base."""
+"""`longctx eval context`, `questions`, `recall`, `far-loss` and `drift`: a checkpoint against its base."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from longctx.api.opening import Lengths, exact_lengths, open_model, settings_for
+from longctx.api.opening import Lengths, exact_lengths, open_model, question_settings, settings_for
 from longctx.config import tables
 from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
 from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN
+from longctx.data.questions import read_questions
 from longctx.data.splits import Splits
 from longctx.data.tokenizer import same_vocabulary
 from longctx.errors import LongctxError
-from longctx.evals import measurements
+from longctx.evals.measurements import MEASUREMENTS
 from longctx.evals.model import EvalContext, EvalModel
-from longctx.runner import planning
+from longctx.plan import estimate
 from longctx.runtime import console
 from longctx.store.cache import ResultCache
 from longctx.store.checkpoint import Checkpoint
-from longctx.store.folder import CHECKPOINT, RUN, resolve_checkpoint
+from longctx.store.folder import CHECKPOINT, RUN, SUPERSEDED
+from longctx.store.outcome import resolve_checkpoint
+
+_COUNTED = {"context": "passages", "recall": "texts", "far_loss": "texts", "drift": "windows"}
+"""The key that `trials` sets."""
 
 
 def base_of(checkpoint: Checkpoint, named: str | Path | None) -> Checkpoint:
@@ -27,12 +33,50 @@ def base_of(checkpoint: Checkpoint, named: str | Path | None) -> Checkpoint:
     if named is not None:
         return Checkpoint.open(resolve_checkpoint(named))
     run = Path(checkpoint.source).parent.parent
+    run = run.parent.parent if run.parent.name == SUPERSEDED else run
     if (run / RUN).exists() and (run / PRETRAIN.name / CHECKPOINT).exists():
         return Checkpoint.open(run / PRETRAIN.name / CHECKPOINT)
     sources = [step["source"] for step in checkpoint.manifest.lineage if step.get("source")]
     if not sources and checkpoint.manifest.factors:
         raise LongctxError(f"{checkpoint.source} is no longer in its run folder, so name its base with --base.")
     return Checkpoint.open(sources[0]) if sources else checkpoint
+
+
+def _evaluate(
+    ckpt: str | Path,
+    name: str,
+    settings: tables.Table,
+    base: str | Path | None,
+    lengths: Lengths,
+    seed: int,
+    data: Data,
+    overrides: Overrides,
+) -> dict[str, Any]:
+    exact, is_short = exact_lengths(lengths), name == "drift"
+    tables.validate(GateSettings, {name: settings}, "eval --trials")
+    tables.validate(Recipe, {"seed": seed}, "eval")
+    recipe, checkpoint = open_model(ckpt, data, overrides)
+    if data is None:
+        recipe = settings_for(None, overrides, {"data": checkpoint.manifest.data})
+    reference = base_of(checkpoint, base)
+    if is_short and reference is checkpoint:
+        raise LongctxError(f"Drift is measured from a base, and {checkpoint.source} names none. Give it with --base.")
+    if not same_vocabulary(checkpoint.tokenizer, reference.tokenizer):
+        raise LongctxError(f"{checkpoint.source} and {reference.source} have different tokenizers.")
+    text = Splits(recipe.data, checkpoint.tokenizer).for_evaluation_of(checkpoint.manifest.data)[0]
+    console.say(f"Measuring {checkpoint.source} against {reference.source}, on {text.name}")
+    model = EvalModel("model", checkpoint, recipe.runtime)
+    ctx = EvalContext(EvalModel("base", reference, recipe.runtime), text, seed, ResultCache())
+    found = []
+    for length in exact or [GateSettings().drift.length if is_short else model.window]:
+        estimate.refuse_oversized(checkpoint.config, recipe.runtime, length, decoding=not is_short)
+        gate = GateSettings.model_validate({name: settings | ({"length": length} if is_short else {})})
+        found.append(asdict(MEASUREMENTS[name](model, ctx, gate, length)))
+    joined = {key: [item for result in found for item in result[key]] for key in found[0] if key != "name"}
+    if reference is checkpoint:
+        joined["notes"].append("It names no base, so it stands as its own. To compare it with one, give --base.")
+    about = {"checkpoint": checkpoint.source, "base": reference.source, "suite": name, "text": text.name, "seed": seed}
+    return about | joined | {"notes": list(dict.fromkeys(joined["notes"])), "passed": not joined["failures"]}
 
 
 def evaluate_against_base(
@@ -46,36 +90,33 @@ def evaluate_against_base(
     data: Data = None,
     overrides: Overrides = (),
 ) -> dict[str, Any]:
-    """Measure `recall`, `far_loss` or `drift`, by the thresholds of the gate.
+    """Measure `context`, `recall`, `far_loss` or `drift`, by the thresholds of the gate.
 
-    `trials` counts texts. Without `data`, they come from the text that the checkpoint was made with, or else from
-    Python's standard library. For drift, `lengths` are those of the short inputs.
+    `trials` counts texts, or for `context` the passages of each kind. Without `data`, they come from the text that the
+    checkpoint was made with, or else from Python's standard library. For drift, `lengths` are those of the short inputs.
     """
-    if name not in measurements.MEASUREMENTS:
-        raise LongctxError(f"No measurement {name!r}. There are: {', '.join(measurements.MEASUREMENTS)}.")
-    exact, is_short = exact_lengths(lengths), name == "drift"
-    counts = {} if trials is None else {"windows" if is_short else "texts": trials}
-    tables.validate(GateSettings, {name: counts}, "eval --trials")
-    tables.validate(Recipe, {"seed": seed}, "eval")
-    recipe, checkpoint = open_model(ckpt, data, overrides)
-    if data is None:
-        recipe = settings_for(None, overrides, {"data": checkpoint.manifest.data})
-    reference = base_of(checkpoint, base)
-    if is_short and reference is checkpoint:
-        raise LongctxError(f"Drift is measured from a base, and {checkpoint.source} names none. Give it with --base.")
-    if not same_vocabulary(checkpoint.tokenizer, reference.tokenizer):
-        raise LongctxError(f"{checkpoint.source} and {reference.source} have different tokenizers.")
-    text = Splits(recipe.data, checkpoint.tokenizer).for_evaluation_of(checkpoint.manifest.data)[0]
-    console.say(f"Measuring {checkpoint.source} against {reference.source}, on {text.name}")
-    subject = EvalModel("model", checkpoint, recipe.runtime)
-    ctx = EvalContext(EvalModel("base", reference, recipe.runtime), text, seed, ResultCache())
-    found = []
-    for length in exact or [GateSettings().drift.length if is_short else subject.window]:
-        planning.refuse_oversized(checkpoint.config, recipe.runtime, length, decoding=not is_short)
-        gate = GateSettings.model_validate({name: counts | ({"length": length} if is_short else {})})
-        found.append(asdict(measurements.measure(name, subject, ctx, gate, length)))
-    joined = {key: [item for result in found for item in result[key]] for key in found[0] if key != "name"}
-    if reference is checkpoint:
-        joined["notes"].append("It names no base, so it stands as its own. To compare it with one, give --base.")
-    about = {"checkpoint": checkpoint.source, "base": reference.source, "suite": name, "text": text.name, "seed": seed}
-    return about | joined | {"notes": list(dict.fromkeys(joined["notes"])), "passed": not joined["failures"]}
+    if name not in _COUNTED:
+        raise LongctxError(f"No measurement {name!r}. There are: {', '.join(_COUNTED)}.")
+    settings = {} if trials is None else {_COUNTED[name]: trials}
+    return _evaluate(ckpt, name, settings, base, lengths, seed, data, overrides)
+
+
+def evaluate_questions(
+    ckpt: str | Path,
+    questions: str | Path,
+    *,
+    base: str | Path | None = None,
+    lengths: Lengths = (),
+    depths: Sequence[float] | None = None,
+    chat: bool | None = None,
+    seed: int = 0,
+    data: Data = None,
+    overrides: Overrides = (),
+) -> dict[str, Any]:
+    """Ask a file's questions, with each short document at `depths` in `data`, and the base with that document alone.
+
+    A tokenizer's chat template is used unless `chat` is false.
+    """
+    read_questions(questions)  # a bad row is refused before any model is opened
+    settings = question_settings(questions, depths, chat).model_dump()
+    return _evaluate(ckpt, "questions", settings, base, lengths, seed, data, overrides)

@@ -6,11 +6,12 @@ from pathlib import Path
 from longctx.config import recipes, tables
 from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
+from longctx.config.sections.gate import QuestionSettings
 from longctx.errors import LongctxError
 from longctx.runner import session
 from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
-from longctx.store.folder import resolve_checkpoint
+from longctx.store.outcome import resolve_checkpoint
 
 Lengths = Sequence[int | str]
 _USUAL_KEYS = ("data.", "runtime.", "model.imports", "model.window")
@@ -18,6 +19,11 @@ _USUAL_KEYS = ("data.", "runtime.", "model.imports", "model.window")
 
 def exact_lengths(lengths: Lengths) -> list[int]:
     return sorted({recipes.length(each, "--lengths") for each in lengths})
+
+
+def question_settings(file: str | Path | None, depths: Sequence[float] | None, chat: bool | None) -> QuestionSettings:
+    given = {"file": file and str(file), "depths": depths, "chat": chat}
+    return tables.validate(QuestionSettings, {key: value for key, value in given.items() if value is not None}, "eval")
 
 
 def settings_for(data: Data, overrides: Overrides, under: tables.Table | None = None) -> Recipe:

@@ -11,6 +11,7 @@ from longctx.metrics import read_rows
 from longctx.report.page import PAGE, is_report, write_page
 from longctx.report.record import StageRecord
 from longctx.store.folder import COMPARISON, DEFAULT_RUN_DIR, MANIFEST, METRICS, SEARCH, RunFolder, read_search
+from longctx.store.outcome import summarise
 
 
 def _title(model: dict[str, Any], target: int) -> str:
@@ -37,14 +38,14 @@ def write_report(run_dir: str | Path = DEFAULT_RUN_DIR, out: str | Path | None =
     if search := read_search(root) if (root / SEARCH).exists() else None:
         records = [StageRecord("search", "not gated", None, search, read_rows(root / METRICS))]
         settings = files.read_record(root / MANIFEST)["settings"] if (root / MANIFEST).exists() else {}
-        target = search["length"]
+        target, summary = search["length"], None
     else:
         run = RunFolder(root)
         stages = run.status()
         records = [
-            StageRecord(s.name, s.state, s.verdict, read_search(root / s.name), read_rows(root / s.name / METRICS))
+            StageRecord(s.label, s.state, s.verdict, read_search(root / s.name), read_rows(root / s.name / METRICS))
             for s in stages
         ]
         settings = tables.merge(run.remembered()["table"], run.remembered()["overrides"])
-        target = max(each.stage.target for each in stages)
-    return write_page(_title(settings.get("model", {}), target), records, folder, _comparison(root, records))
+        target, summary = max(each.stage.target for each in stages), summarise(run, stages)
+    return write_page(_title(settings.get("model", {}), target), records, folder, _comparison(root, records), summary)

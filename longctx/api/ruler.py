@@ -17,16 +17,16 @@ from longctx.data.tokenizer import encode, start_tokens
 from longctx.errors import LongctxError
 from longctx.evals import harness, intervals
 from longctx.evals.model import EvalModel
-from longctx.evals.result import Figure, between
 from longctx.model.decode import Decoder
 from longctx.phases.base import check_extension
-from longctx.runner import planning
+from longctx.plan import estimate
 from longctx.runtime import console, processes
+from longctx.store.figures import Figure, between
 from longctx.store.result_cache import ResultCache
 
 
-def _trials(subject: EvalModel, tasks: Sequence[str], length: int, seed: int, count: int) -> list[dict[str, Any]]:
-    tokenizer, decoder = subject.checkpoint.tokenizer, Decoder(subject.load())
+def _trials(model: EvalModel, tasks: Sequence[str], length: int, seed: int, count: int) -> list[dict[str, Any]]:
+    tokenizer, decoder = model.checkpoint.tokenizer, Decoder(model.load())
     asked = [
         {"task": task, **request}
         for task in tasks
@@ -82,13 +82,13 @@ def evaluate_ruler(
     recipe, checkpoint = open_model(ckpt, None, overrides)
     if yarn and (checkpoint.manifest.factors or not exact):
         raise LongctxError("--yarn takes an unextended model, and the --lengths to stretch it to.")
-    subject, exact = EvalModel("model", checkpoint, recipe.runtime), exact or [checkpoint.manifest.window]
-    planning.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
+    model, exact = EvalModel("model", checkpoint, recipe.runtime), exact or [checkpoint.manifest.window]
+    estimate.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
     if yarn:
-        check_extension(checkpoint.config, subject.window, exact[0])
+        check_extension(checkpoint.config, model.window, exact[0])
     done, rows = [], []
     for length in exact:
-        found = _trials(subject.under_yarn(length) if yarn else subject, tasks, length, seed, trials)
+        found = _trials(model.under_yarn(length) if yarn else model, tasks, length, seed, trials)
         rows += [_row(task, length, [each["score"] for each in found if each["task"] == task]) for task in tasks]
         rows.append(_row("mean", length, [each["score"] for each in found]))
         done += found

@@ -13,7 +13,8 @@ from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.phases.base import Base, check_extension
 from longctx.phases.context import StageContext
-from longctx.runner import changes, planning, proving, session
+from longctx.plan import estimate
+from longctx.runner import changes, proving, session, sources
 from longctx.runner.request import Request
 from longctx.runtime import console, processes
 from longctx.stages import extend
@@ -46,11 +47,11 @@ def _context(request: Request, stage: Stage, folder: Path) -> tuple[StageContext
     return ctx, base, Checkpoint(adopted.source, base.config, base.manifest)
 
 
-def _refuse_another_search(stored: Origin, now: Origin, folder: Path) -> None:
-    """Text is known by its content, where the record has its fingerprints."""
+def _refuse_another_search(stored: Origin, now: Origin, parent: Checkpoint, folder: Path) -> None:
+    """Text and weights are known by their content, where the record is new enough to have their fingerprints."""
     moved = ("data.source", "data.more") if stored.data else ()
     named = [text for key, text in stored.changes(now.settings).items() if key not in moved]
-    named += ["the model's weights"] * (stored.parent_digest not in (None, now.parent_digest))
+    named += ["the model's weights"] * (stored.parent_digest not in (None, parent.digest, now.parent_digest))
     named += ["the text"] * (stored.data not in ([], now.data))
     if named:
         raise LongctxError(
@@ -77,14 +78,16 @@ def _search_into(out: Path, ctx: StageContext, base: Base, parent: Checkpoint, o
         extend.check_search(ctx, base)
         if processes.on_main((folder / SETTINGS).exists):
             stored = Origin.read(folder)  # an older one does not name its target
-            _refuse_another_search(replace(stored, settings={"target": stage.target} | stored.settings), origin, folder)
+            _refuse_another_search(
+                replace(stored, settings={"target": stage.target} | stored.settings), origin, parent, folder
+            )
         else:
             processes.on_main(lambda: origin.write(folder, stage))
         console.say(
             f"Target: {stage.target:,} tokens. Until the search ends, its best factors are in {folder / BEST_SO_FAR}"
         )
-        plan = planning.estimate(recipe, base.config, [stage], stage.target)
-        with session.logged(ctx, Origin.read(folder).tracker_id) as ctx, planning.advising(replace(plan, advice=[])):
+        plan = estimate.estimate(recipe, base.config, [stage], stage.target)
+        with session.logged(ctx, Origin.read(folder).tracker_id) as ctx, estimate.advising(replace(plan, advice=[])):
             factors = extend.find_factors(ctx, parent)
         manifest = ctx.manifest(parent, window=stage.target, base_window=base.original_window, factors=factors)
         manifest = replace(manifest, stage="search", short_factors=None)
@@ -133,13 +136,16 @@ def search_factors(
     elif (folder / SETTINGS).exists():
         request = request.as_begun([Origin.read(folder).settings])
     ctx, base, parent = _context(request, stage, folder)
-    origin = changes.new_origin(stage, ctx.recipe, None, parent.digest, ctx.texts(trains=False))
+    content = None if parent.manifest.files else sources.model_fingerprint(parent.source)
+    origin = changes.new_origin(
+        stage, ctx.recipe, None, content["content"] if content else parent.digest, ctx.texts(trains=False)
+    )
     origin = replace(origin, settings={"target": length, **origin.settings})
     if finished:
         manifest = Checkpoint.open(out).manifest
         inputs = (read_search(out) or {}).get("origin", {"parent_digest": None, "data": []})
         stored = replace(origin, settings={"target": manifest.window, **manifest.settings}, **inputs)
-        _refuse_another_search(stored, origin, out)
+        _refuse_another_search(stored, origin, parent, out)
         console.say(f"This search has already finished in {out}.")
     else:
         _search_into(out, ctx, base, parent, origin)

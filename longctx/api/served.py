@@ -1,27 +1,33 @@
 """`longctx eval SUITE --endpoint URL`: the deployed model, beside the local one if that is named."""
 
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from longctx.api.opening import Lengths, exact_lengths, settings_for
+import torch
+
+from longctx.api.opening import Lengths, exact_lengths, question_settings, settings_for
 from longctx.config import tables
 from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
 from longctx.config.sections.gate import GateSettings, RecallSettings
 from longctx.config.suites import load_suite
 from longctx.data.needles import Prompter
+from longctx.data.questions import read_questions
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
-from longctx.evals import reading, retrieval
+from longctx.evals import passes, retrieval
 from longctx.evals.endpoint import Endpoint, Server
-from longctx.evals.result import between
+from longctx.evals.questions import QuestionSuite, ask_all
 from longctx.model.decode import Decoder
 from longctx.runner import session
 from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
-from longctx.store.folder import resolve_checkpoint
+from longctx.store.figures import between, score
+from longctx.store.outcome import resolve_checkpoint
 
-_NEEDS_LOGITS = ("perplexity", "drift", "far-loss", "far_loss", "ruler")
+_NEEDS_LOGITS = ("perplexity", "context", "drift", "far-loss", "far_loss", "ruler")
 
 
 def _described(server: Server, named: str | Path | None) -> Checkpoint:
@@ -36,10 +42,6 @@ def _described(server: Server, named: str | Path | None) -> Checkpoint:
         ) from error
 
 
-def _score(row: dict[str, Any]) -> str:
-    return f"{row['correct']}/{row['trials']}"
-
-
 def evaluate_endpoint(
     endpoint: str,
     suite: str | Path = "passkey",
@@ -52,18 +54,23 @@ def evaluate_endpoint(
     seed: int = 0,
     min_accuracy: float | None = None,
     data: Data = None,
-    chat: bool = False,
+    chat: bool | None = None,
+    questions: str | Path | None = None,
+    depths: Sequence[float] | None = None,
     overrides: Overrides = (),
 ) -> dict[str, Any]:
-    """Run `recall` or a retrieval suite against a server. With `ckpt`, the local model gets the same prompts.
+    """Run `recall`, `questions` or a retrieval suite against a server. With `ckpt`, the local model is asked too.
 
-    It fails if the server truncates a prompt, or scores below `min_accuracy`, which for recall is unset.
+    It fails if the server truncates a prompt, or scores below `min_accuracy`, which only a suite sets itself.
     """
     if suite in _NEEDS_LOGITS:
-        raise LongctxError(f"eval {suite} needs the model itself. --endpoint runs recall and the retrieval suites.")
+        raise LongctxError(f"eval {suite} needs the model itself. --endpoint runs recall, questions and the suites.")
     if chat and suite == "recall":
         raise LongctxError("--chat does not apply to eval recall.")
-    wording, exact = None if suite == "recall" else load_suite(str(suite)), exact_lengths(lengths)
+    if (suite == "questions") != (questions is not None):
+        raise LongctxError("eval questions needs a file of questions, and no other evaluation takes one.")
+    wording, exact = None if suite in ("recall", "questions") else load_suite(str(suite)), exact_lengths(lengths)
+    asked, placing = questions and read_questions(questions), question_settings(questions, depths, chat)
     tables.validate(GateSettings, {"trials": trials, "min_accuracy": min_accuracy}, "eval")
     tables.validate(Recipe, {"seed": seed}, "eval")
     server = Server(endpoint, served_model)
@@ -73,21 +80,27 @@ def evaluate_endpoint(
     remote = Endpoint(server, checkpoint.tokenizer)
     needs_text = data is not None or wording is None
     text = Splits(recipe.data, checkpoint.tokenizer).for_evaluation_of(manifest.data)[0] if needs_text else None
+    suites = [QuestionSuite(asked, checkpoint.tokenizer, placing, length) for length in exact] if asked else []
 
     def examine(generate: Any, label: str) -> list[dict[str, Any]]:
         console.say(f"Asking {label} at {' and '.join(f'{length:,}' for length in exact)} tokens")
         done: list[dict[str, Any]] = []
         if wording:
-            evaluator = retrieval.Evaluator(Prompter(checkpoint.tokenizer, wording, chat), seed, text)
+            evaluator = retrieval.Evaluator(Prompter(checkpoint.tokenizer, wording, bool(chat)), seed, text)
             evaluator.run_all(generate, retrieval.plan_trials(wording, exact, trials), done)
             return done
         assert text is not None
-        for length in exact:
+        for each in suites:
+            ask = functools.partial(each.ask, generate, filler=text, seed=seed, most=each.length)
+            done += ask_all(label, each.placements(placing.depths, manifest.base_window), ask)
+        facts = passes.fact_count(checkpoint.tokenizer, RecallSettings().facts, manifest.base_window)
+        for length in [] if suites else exact:
             for index in range(trials or RecallSettings().texts):
-                paper = reading.set_paper(checkpoint.tokenizer, text, length, seed, index)
-                found = reading.ask(generate, checkpoint.tokenizer, paper.document, paper, length)
-                done += [trial | {"length": length, "text": index, "control": False} for trial in found]
-        return done
+                document = passes.recall_document(checkpoint.tokenizer, text, length, seed, index, facts)
+                ids = torch.from_numpy(document.ids)
+                found = passes.ask(generate, checkpoint.tokenizer, ids, document.questions, length)
+                done += [trial | {"length": length, "text": index} for trial in found]
+        return [trial | {"control": False} for trial in done]
 
     def tally(done: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [retrieval.tally_row(n, [t for t in done if t["length"] == n and not t["control"]]) for n in exact]
@@ -98,7 +111,7 @@ def evaluate_endpoint(
         local = examine(Decoder(checkpoint.load(recipe.runtime)), checkpoint.source)
     rows = {"server": tally(done), **({"local": tally(local)} if local else {})}
     figures = [
-        {"label": f"{where} at {row['length']:,}", "text": _score(row), "interval": between(row["interval"], ".0%")}
+        {"label": f"{where} at {row['length']:,}", "text": score(row), "interval": between(row["interval"], ".0%")}
         for pair in zip(*rows.values(), strict=True)
         for where, row in zip(rows, pair, strict=True)
     ]
@@ -108,13 +121,13 @@ def evaluate_endpoint(
     return {
         "endpoint": server.root,
         "served_model": server.model,
-        "suite": wording.name if wording else "recall",
+        "suite": wording.name if wording else suite,
         "seed": seed,
         "results": rows["server"],
         "local": rows.get("local"),
         "truncated": len(remote.cut),
         "figures": figures,
-        "notes": remote.notes,
+        "notes": [*remote.notes, *(note for each in suites for note in each.notes)],
         "failures": failures,
         "passed": not failures,
         "trials": done,

@@ -1,6 +1,5 @@
 """Each command turns its flags into one call of the Python API."""
 
-import importlib.metadata
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,13 +18,16 @@ from longctx.cli.options import (
     Ckpt,
     Data,
     Json,
+    Minutes,
     Model,
     Portable,
+    Questions,
     Recipe,
     ResumeFrom,
     RunDir,
     Set,
     Target,
+    Targets,
 )
 from longctx.errors import GateFailed
 
@@ -43,7 +45,7 @@ app.add_typer(judging.app)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        display.out(f"longctx {importlib.metadata.version('longctx-rope')}")
+        display.out(f"longctx {longctx.__version__}")
         raise typer.Exit
 
 
@@ -71,8 +73,9 @@ def _run_and_show(work: Callable[[], Any], run_dir: Path, json: bool) -> None:
 def run(
     recipe: Recipe = None,
     model: Model = None,
-    target: Target = None,
-    minutes: Annotated[float | None, Option(help="A budget for the whole run, gates included.")] = None,
+    target: Targets = None,
+    minutes: Minutes = None,
+    questions: Questions = None,
     base_window: BaseWindow = None,
     portable: Portable = False,
     data: Data = None,
@@ -86,7 +89,7 @@ def run(
     """Run every stage of a recipe, resuming where it stopped."""
     options: dict[str, Any] = {"model": model, "data": data, "run_dir": run_dir, "overrides": overrides or ()}
     options |= {"resume_from": resume_from, "accept_failed_gate": accept_failed_gate or ()}
-    options |= {"base_window": base_window, "portable": portable}
+    options |= {"base_window": base_window, "portable": portable, "questions": questions}
     _run_and_show(lambda: longctx.run(recipe, until=until, target=target, minutes=minutes, **options), run_dir, json)
 
 
@@ -94,6 +97,7 @@ def run(
 def run_stage(
     stage: Annotated[str, Argument(help="pretrain, extend, recover or finetune.")],
     target: Target = None,
+    minutes: Minutes = None,
     no_finetune: Annotated[bool, Option("--no-finetune", help="Extend by search alone.")] = False,
     recipe: Recipe = None,
     model: Model = None,
@@ -107,6 +111,7 @@ def run_stage(
     """Run one stage, after any earlier ones that it needs."""
     options: dict[str, Any] = {"recipe": recipe, "model": model, "data": data, "run_dir": run_dir}
     options |= {
+        "minutes": minutes,
         "overrides": overrides or (),
         "resume_from": resume_from,
         "accept_failed_gate": accept_failed_gate or (),
@@ -177,8 +182,9 @@ def data(
 @app.command()
 def plan(
     recipe: Recipe = None,
-    model: Annotated[str | None, Option(help="A hub id, a folder or a config.json. Only the config is read.")] = None,
-    target: Target = None,
+    model: Annotated[str | None, Option(help="A hub id, a folder or a config.json.")] = None,
+    target: Targets = None,
+    minutes: Minutes = None,
     base_window: BaseWindow = None,
     portable: Portable = False,
     gpu_memory: Annotated[float | None, Option(help="GiB on each GPU. Default: this machine.")] = None,
@@ -186,10 +192,10 @@ def plan(
     overrides: Set = None,
     json: Json = False,
 ) -> None:
-    """Estimate each stage's memory, and the whole job's disk and time, and say whether it fits."""
+    """Show what run would do: its recipe, stages and steps, with their memory, disk and time."""
     with display.working():
         options: dict[str, Any] = {"gpu_memory": gpu_memory, "gpus": gpus, "overrides": overrides or ()}
-        options |= {"base_window": base_window, "portable": portable}
+        options |= {"base_window": base_window, "portable": portable, "minutes": minutes}
         result = longctx.plan_run(recipe, model=model, target=target, **options)
     display.as_json(result.to_dict()) if json else display.out(result.describe())
 

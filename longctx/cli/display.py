@@ -1,7 +1,6 @@
 """Results on stdout, and one message for each way of failing."""
 
 import json
-import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -18,6 +17,8 @@ from rich.table import Table
 from longctx import files
 from longctx.errors import LongctxError, is_out_of_memory
 from longctx.runtime.console import is_first_process, say
+from longctx.store import outcome
+from longctx.store.figures import HEADER, Figure, meanings
 from longctx.store.folder import DEFAULT_RUN_DIR, RunFolder, StageStatus
 
 _BAR = 40
@@ -72,16 +73,19 @@ def _interval(bounds: Sequence[float] | None, form: str = ".4g") -> str:
     return f"{bounds[0]:{form}} to {bounds[1]:{form}}" if bounds else "-"
 
 
-def _figures(title: str, figures: Sequence[dict[str, str]]) -> None:
-    table([title, "", "95% interval"], [(each["label"], each["text"], each["interval"]) for each in figures])
+def _figures(figures: Sequence[Figure]) -> None:
+    """Without the columns that no row fills."""
+    rows = [figure.cells() for figure in figures]
+    used = [at for at in range(len(HEADER)) if any(row[at] for row in rows)]
+    table([HEADER[at] for at in used], [[row[at] for at in used] for row in rows])
 
 
 def _next_command(stages: Sequence[StageStatus], run_dir: Path) -> str:
-    folder = shlex.quote(str(run_dir))
+    folder = files.shell_word(run_dir)
     flag = "" if run_dir == Path(DEFAULT_RUN_DIR) else f" --run-dir {folder}"
     waiting = next((stage for stage in stages if not stage.usable), None)
     if waiting is None:
-        return f"longctx export --ckpt {folder} --format hf --out {shlex.quote(f'{run_dir}-hf')}"
+        return f"longctx export --ckpt {folder} --format hf --out {files.shell_word(f'{run_dir}-hf')}"
     if waiting.state in ("running", "failed"):
         return f"longctx {'status' if waiting.state == 'running' else 'report'}{flag}"
     if (
@@ -94,6 +98,8 @@ def _next_command(stages: Sequence[StageStatus], run_dir: Path) -> str:
 
 
 def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> None:
+    """The verdict, the gate that decides it, and then each stage."""
+    summary = outcome.summarise(RunFolder(run_dir), found)
     if json_output:
         rows = [
             {"name": s.name, "state": s.state, "checkpoint": s.checkpoint and str(s.checkpoint.resolve())}
@@ -101,35 +107,37 @@ def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> No
             | {"measurements": s.verdict.measurements if s.verdict else []}
             for s in found
         ]
-        return as_json({"stages": rows})
-    lines, notes = [], []
-    for stage in found:
-        if (verdict := stage.verdict) is None or not stage.finished:
-            lines.append((stage.name, str(stage.state), "", "", ""))
-            continue
-        interval = _interval(verdict.results[-1]["interval"], ".2f")
-        lines.append(
-            (
-                stage.name,
-                verdict.outcome,
-                verdict.summary().replace("; ", "\n"),
-                interval,
-                str(timedelta(seconds=round(verdict.seconds))),
-            )
-        )
-        notes += [f"{stage.name}: {failure}." for failure in verdict.failures] + verdict.notes
+        result = summary.result and str(summary.result.resolve())
+        return as_json({"verdict": summary.headline, "result": result, "stages": rows})
+    out(summary.headline)
+    if verdict := summary.verdict:
+        _figures(verdict.rows())
+        out("\n".join([*verdict.meanings(), *verdict.notes]))
         if measured := verdict.perplexity:
-            notes.append(
+            out(
                 f"Short-input perplexity: base {measured['base']:.4g}; long factors {measured['before_long']:.4g} "
                 f"before recovery and {measured['after_long']:.4g} after; short factors "
                 f"{measured['before_short']:.4g} and {measured['after_short']:.4g}."
             )
-    table(["Stage", "State", "Gate", "95% at the longest", "Time"], lines)
-    for stage in found:
-        if stage.finished and stage.verdict and stage.verdict.measurements:
-            _figures(stage.name, stage.verdict.figures())
-    notes.append(f"The run takes {decimal(files.size(run_dir))} of disk.")
-    out("\n".join([*dict.fromkeys(notes), f"Next: {_next_command(found, run_dir)}"]))
+    lines = [
+        (
+            s.label,
+            s.verdict.outcome,
+            s.verdict.summary().replace("; ", "\n"),
+            timedelta(seconds=round(s.verdict.seconds)),
+        )
+        if s.verdict and s.finished
+        else (s.label, s.state, "", "")
+        for s in found
+    ]
+    table(["Stage", "State", "Retrieval", "Time"], lines)
+    out(f"The run takes {decimal(files.size(run_dir))} of disk.\nNext: {_next_command(found, run_dir)}")
+
+
+def generated(result: dict[str, Any]) -> None:
+    """Exactly as the model wrote it. rich would expand tabs and drop carriage returns."""
+    if is_first_process():
+        sys.stdout.write(result["text"] + "\n")
 
 
 def data(result: dict[str, Any]) -> None:
@@ -167,7 +175,7 @@ def search(result: dict[str, Any]) -> None:
         )
     if result["winner"] != "searched":
         out(f"No candidate beat {result['winner']} on the selection windows, so those are the factors kept.")
-    out("\n".join([*result["notes"], f"Next: longctx eval passkey --ckpt {shlex.quote(result['checkpoint'])}"]))
+    out("\n".join([*result["notes"], f"Next: longctx eval passkey --ckpt {files.shell_word(result['checkpoint'])}"]))
 
 
 def retrieval(result: dict[str, Any]) -> None:
@@ -195,13 +203,14 @@ def perplexity(result: dict[str, Any]) -> None:
 
 
 def measurement(result: dict[str, Any]) -> None:
-    _figures(result["suite"], result["figures"])
-    verdict = (
-        ["Passed." if result["passed"] else f"Failed: {'; '.join(result['failures'])}."] if "passed" in result else []
-    )
-    out("\n".join([*result["notes"], *verdict]))
+    if "passed" in result:
+        out("Passed." if result["passed"] else f"Failed: {'; '.join(result['failures'])}.")
+    _figures([Figure(**each) for each in result["figures"]])
+    out("\n".join([*meanings([result["suite"]]), *result["notes"]]))
 
 
 def comparison(result: dict[str, Any]) -> None:
+    out("\n".join(result["conclusion"]))
     table(result["table"][0], result["table"][1:])
-    out("\n".join(["Brackets hold 95% intervals.", *result["conclusion"]]))
+    names = (each["name"] for found in result["models"].values() for each in found)
+    out("\n".join(["Brackets hold 95% intervals.", *meanings(names)]))

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from longctx.config.sections.base import StageSettings
 from longctx.config.sections.extend import Extension
 from longctx.config.suites import load_suite
 from longctx.config.tables import Table
-from longctx.errors import LongctxError
+from longctx.errors import LongctxError, Unsuited
 
 Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys and their values, or `key=value` strings as `--set` takes them."""
 Data = str | Path | Sequence[str | Path] | None
+Targets = int | str | Sequence[int | str] | None
 _WEIGHTED = re.compile(r"(.+):\s*(-?\d*\.?\d+)")
 
 
@@ -97,6 +98,13 @@ def model_flags(base_window: int | str | None, portable: bool) -> Table:
     return flags | ({"extend.search.portable": True} if portable else {})
 
 
+def aim_flags(lengths: Targets, minutes: float | None) -> Table:
+    """`--target` and `--minutes`, as the keys that they set."""
+    given = [] if lengths is None else lengths if isinstance(lengths, list | tuple) else [lengths]
+    flags: Table = {"extend.targets": [target(each, "--target") for each in given]} if given else {}
+    return flags | ({} if minutes is None else {"minutes": minutes})
+
+
 def extension_at(recipe: Recipe, target: int) -> Extension:
     """The `extend` settings with this target's own keys laid over them."""
     shared = recipe.extend.model_dump(exclude_unset=True, exclude={"targets", "at"})
@@ -124,8 +132,8 @@ def check_recipe(table: Table) -> Recipe:
     return recipe
 
 
-def refuse_unread(recipe: Recipe, given: Table) -> None:
-    """A key that its stage never reads must not seem to take effect. Its default is let through."""
+def _stage_keys(recipe: Recipe, given: Table) -> Iterator[tuple[str, StageSettings, str]]:
+    """Each key of a stage that is not at its default, with that stage's settings and its name there."""
     defaults = tables.flatten(Recipe().model_dump(mode="json"))
     for key, value in tables.flatten(given).items():
         kind, _, rest = key.partition(".")
@@ -133,8 +141,29 @@ def refuse_unread(recipe: Recipe, given: Table) -> None:
         if kind == "extend" and rest.startswith("at.") and rest.count(".") > 1:
             _, at, rest = rest.split(".", 2)
             settings = extension_at(recipe, int(at))
-        if isinstance(settings, StageSettings) and settings.ignores(rest) and value != defaults.get(f"{kind}.{rest}"):
-            raise LongctxError(f"{key} has no effect: under these settings the {kind} stage never reads it.")
+        if isinstance(settings, StageSettings) and value != defaults.get(f"{kind}.{rest}"):
+            yield key, settings, rest
+
+
+def refuse_unread(recipe: Recipe, given: Table) -> None:
+    """A key that its stage never reads must not seem to take effect."""
+    for key, settings, rest in _stage_keys(recipe, given):
+        if settings.ignores(rest):
+            raise Unsuited(
+                f"{key} has no effect: under these settings the {key.partition('.')[0]} stage never reads it"
+            )
+
+
+def idle_keys(recipe: Recipe, given: Table) -> list[str]:
+    """A sentence for each key that other settings leave without effect. Releases accepted these, so they are let by."""
+    found = ((key, settings.idle(rest)) for key, settings, rest in _stage_keys(recipe, given))
+    return [f"{key} has no effect, since {reason}." for key, reason in found if reason]
+
+
+def refuse_stray_targets(given: Table, known: Sequence[int]) -> None:
+    for at in given.get("extend", {}).get("at", {}):
+        if int(at) not in known:
+            raise LongctxError(f"extend.at.{at} has no effect: the targets are {', '.join(map(str, known)) or 'none'}.")
 
 
 def load_recipe(name: str, overrides: Overrides = ()) -> Recipe:

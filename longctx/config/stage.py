@@ -38,11 +38,19 @@ class Stage:
     def typed(cls, text: str, flag: str) -> Self | None:
         """As `named`, but the target may be spelled like any length."""
         kind, dash, target = text.partition("-")
-        return cls.extension(target, flag) if kind == "extend" and dash else cls.named(text)
+        return (
+            cls.extension(target, flag)
+            if kind == "extend" and dash
+            else cls.named("pretrain" if text == "base" else text)
+        )
 
     @property
     def name(self) -> str:
         return f"{self.kind}-{self.target}" if self.target else self.kind
+
+    def label(self, pretrains: bool) -> str:
+        """As people are shown it. Nothing is pretrained in an adopted model's first stage."""
+        return "base" if self.kind == "pretrain" and not pretrains else self.name
 
     def __str__(self) -> str:
         return self.name
@@ -63,6 +71,13 @@ class Stage:
         """Its own table of the recipe."""
         return recipes.extension_at(recipe, self.target) if self.target else getattr(recipe, self.kind)
 
+    def trains(self, recipe: Recipe) -> bool:
+        return recipe.model.pretrains if self.kind == "pretrain" else getattr(self.settings(recipe), "finetune", True)
+
+    def spellings(self, key: str) -> list[str]:
+        """The recipe keys that set one of its own, the narrowest first."""
+        return [*[f"extend.at.{self.target}.{key}"] * bool(self.target), f"{self.kind}.{key}"]
+
     def inputs(self, recipe: Recipe) -> Table:
         """All the settings that decide its result. `runtime` and `logging` do not."""
         shared = recipe.model_dump(mode="json", include={"seed", "model", "data"})
@@ -72,8 +87,8 @@ class Stage:
 PRETRAIN, RECOVER = Stage("pretrain"), Stage("recover")
 
 
-def stages_of(recipe: Recipe, window: int, targets: list[int] | None = None) -> list[Stage]:
+def stages_of(recipe: Recipe, window: int) -> list[Stage]:
     """The recipe's stages for a base with this window."""
-    extensions = [Stage("extend", target) for target in targets or recipes.targets(recipe, window)]
+    extensions = [Stage("extend", target) for target in recipes.targets(recipe, window)]
     others = [stage for kind in KINDS if (stage := Stage.named(kind)) and stage.settings(recipe).wanted]
     return sorted([*extensions, *(stage for stage in others if extensions or stage != RECOVER)])

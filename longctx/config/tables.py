@@ -46,6 +46,12 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Table:
     return merged
 
 
+def rivals(key: str) -> list[str]:
+    """A dotted key, and any others that set the same thing in another unit."""
+    table, _, name = key.rpartition(".")
+    return [f"{table}.{unit}" for unit in _BUDGETS] if name in _BUDGETS else [key]
+
+
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
     flat: Table = {}
     for key, value in table.items():

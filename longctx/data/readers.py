@@ -153,20 +153,22 @@ def rows_as_documents(rows: Iterable[Row], where: str, reading: Reading) -> Iter
         raise _no_column(lacking, where, reading)
 
 
-def _json_values(handle: IO[str], path: Path) -> Iterator[Any]:
-    """A value may run over several lines, as an array or a printed object does."""
+def json_values(handle: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
+    """Each value and its first line. It may run over several, as an array or a printed object does."""
     decoder = json.JSONDecoder()
     for number, line in enumerate(handle, 1):
         try:
-            yield from [json.loads(line)] if line.strip() else []
+            yield from [(number, json.loads(line))] if line.strip() else []
         except json.JSONDecodeError:
-            text, at = line + handle.read(), 0
+            text, at, counted, first = line + handle.read(), 0, 0, number
             try:
                 while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
+                    first, counted = first + text.count("\n", counted, at), at
                     value, at = decoder.raw_decode(text, at)
-                    yield value
+                    yield first, value
             except json.JSONDecodeError as error:
-                broken = number + error.lineno - 1
+                # A row that lacks its closing bracket is noticed only where the next one begins.
+                broken = first if error.colno == 1 and first > 1 else number + error.lineno - 1
                 raise LongctxError(f"{path}, line {broken} is not valid JSON: {error.msg}.") from error
 
 
@@ -176,7 +178,7 @@ def _is_message(value: Any) -> bool:
 
 def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
     with _open_text(path, reading) as handle:
-        for value in _json_values(handle, path):
+        for _, value in json_values(handle, path):
             is_turns = isinstance(value, list) and all(map(_is_message, value[:1]))
             for row in value if isinstance(value, list) and not is_turns else [value]:
                 yield row if isinstance(row, dict) else {reading.settings.column: row}

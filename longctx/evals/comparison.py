@@ -23,8 +23,27 @@ def table(results: Results) -> list[list[str]]:
     return [["", *cells], *([name, *(own.get(name, "-") for own in cells.values())] for name in cells[RESULT])]
 
 
-def _recalled(found: Sequence[Result], length: int) -> list[bool]:
-    return [trial["correct"] for each in found for trial in each.trials if trial["length"] == length]
+def _right(found: Sequence[Result], name: str, length: int) -> list[bool]:
+    trials = (trial for each in found if each.name == name for trial in each.trials)
+    return [trial["correct"] for trial in trials if trial["length"] == length]
+
+
+def _far_text(results: Results, length: int) -> list[str]:
+    rows = [row for each in results[RESULT] if each.name == "context" for row in each.results]
+    shares = [f"{row['share']:.0%} on {row['kind']}" for row in rows if row["share"] is not None]
+    sentences = [f"From a far passage, the result keeps this much of the base's gain: {' and '.join(shares)}."] * bool(
+        shares
+    )
+    poor = [each for each in results[YARN] if each.name == "context" and any("without" in f for f in each.failures)]
+    sentences += ["YaRN's gain is no merit: it is poor without the passage."] * bool(poor)
+    if asked := _right(results[RESULT], "questions", length):
+        counts = (sum(_right(results[label], "questions", length)) for label in (RESULT, YARN, CROPPED))
+        nearby = next(each.results[0]["base"]["correct"] for each in results[RESULT] if each.name == "questions")
+        sentences.append(
+            "Of {} questions the result answers {}, YaRN {} and the cropped base {}. ".format(len(asked), *counts)
+            + f"With each document alone, the base answers {nearby}."
+        )
+    return sentences
 
 
 def _recalls_more(ours: list[bool], theirs: list[bool]) -> bool:
@@ -39,9 +58,9 @@ def _mean_kl(found: Sequence[Result]) -> float:
 
 
 def judge(results: Results, length: int) -> dict[str, Any]:
-    ours, sentences, beats = _recalled(results[RESULT], length), [], {}
+    ours, sentences, beats = _right(results[RESULT], "recall", length), _far_text(results, length), {}
     for label, name in ((YARN, "free YaRN"), (CROPPED, "the base cropped to its window")):
-        theirs = _recalled(results[label], length)
+        theirs = _right(results[label], "recall", length)
         beats[label] = _recalls_more(ours, theirs)
         scores = f"{sum(ours)} against {sum(theirs)} of {len(ours)}"
         if beats[label]:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import httpx
@@ -78,7 +79,7 @@ class Server:
 
 
 class Endpoint:
-    """Has a `Decoder`'s call, and keeps count of the prompts that the server cut."""
+    """A served model that is asked as a `Decoder` is. It counts the prompts that the server cut."""
 
     def __init__(self, server: Server, tokenizer: PreTrainedTokenizerBase) -> None:
         self.server, self.tokenizer = server, tokenizer
@@ -104,7 +105,7 @@ class Endpoint:
             return self.server.complete_raw, 0
         return self.server.complete, 0
 
-    def __call__(self, prompt: torch.Tensor, count: int, _stop: Any = None, _total: Any = None) -> list[int]:
+    def __call__(self, prompt: torch.Tensor, count: int, _stop: Any = None) -> list[int]:
         head, ids = start_tokens(self.tokenizer).tolist(), prompt.tolist()
         text = self.tokenizer.decode(ids[len(head) :] if ids[: len(head)] == head else ids)  # it adds the BOS itself
         (complete, added), sent = self._route, self._size(text)
@@ -112,6 +113,12 @@ class Endpoint:
         if read is not None and read - added < sent * (1 - _SLACK_SHARE) - _SLACK_TOKENS:
             self.cut.append((sent, read - added))
         return list(encode(self.tokenizer, answer).tolist())
+
+    def answers(
+        self, document: torch.Tensor, questions: Sequence[torch.Tensor], counts: Sequence[int], stop: Any, total: int
+    ) -> list[list[int]]:
+        """One request a question. The server's own prefix cache is what shares the document's prefill."""
+        return [self(torch.cat([document, ids]), count) for ids, count in zip(questions, counts, strict=True)]
 
     @property
     def failures(self) -> list[str]:

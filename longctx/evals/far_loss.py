@@ -2,31 +2,27 @@
 
 import numpy as np
 
-from longctx.config.sections.gate import FarLossSettings
+from longctx.config.sections.gate import GateSettings
 from longctx.evals import intervals
 from longctx.evals.model import EvalContext, EvalModel
-from longctx.evals.reading import readings
-from longctx.evals.result import Figure, Result, between
+from longctx.evals.passes import passes
+from longctx.evals.result import Result
+from longctx.store.figures import Figure, between
 
 
-def measure(subject: EvalModel, ctx: EvalContext, settings: FarLossSettings, length: int) -> Result:
-    found = readings(subject, ctx, length, settings.texts)
+def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Result:
+    found, most = passes(model, ctx, length, gate.far_loss.texts, gate.recall.facts), gate.far_loss.max_ratio
     whole, cropped = (np.concatenate([each[key] for each in found]) for key in ("whole", "cropped"))
     ratio = intervals.perplexity(float((whole - cropped).mean()))
     interval = intervals.perplexity_interval(intervals.block_means(whole - cropped))
     row = {"length": length, "tokens": len(whole), "loss": float(whole.mean()), "cropped_loss": float(cropped.mean())}
+    label, bounds = f"  its perplexity against only the last {ctx.base.window:,}", between(interval, "+.1%", -1)
     figures = [
         Figure(f"Far-token loss at {length:,}", f"{whole.mean():.3f}"),
-        Figure(
-            f"  its perplexity against only the last {ctx.base.window:,}",
-            f"{ratio - 1:+.1%}",
-            between(interval, "+.1%", -1),
-        ),
+        Figure(label, f"{ratio - 1:+.1%}", bounds, "+0.0%", f"{most - 1:+.1%} or less", ratio <= most),
     ]
     failure = (
         f"the whole {length:,} tokens make perplexity {ratio:.3f} times that with only the last {ctx.base.window:,}, "
-        f"above {settings.max_ratio:g}"
+        f"above {most:g}"
     )
-    return Result(
-        "far_loss", [row | {"ratio": ratio, "interval": interval}], figures, [failure] * (ratio > settings.max_ratio)
-    )
+    return Result("far_loss", [row | {"ratio": ratio, "interval": interval}], figures, [failure] * (ratio > most))

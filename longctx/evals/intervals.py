@@ -36,3 +36,10 @@ def perplexity_interval(losses: Sequence[float]) -> list[float] | None:
 def block_means(values: np.ndarray, size: int = 128) -> list[float]:
     """Neighbouring tokens are far from independent, so intervals are taken over blocks of them."""
     return [float(block.mean()) for block in np.array_split(values, max(1, len(values) // size))]
+
+
+def ratio_interval(numerators: np.ndarray, denominators: np.ndarray) -> list[float]:
+    """For the ratio of paired values' means: a percentile bootstrap, with a fixed seed."""
+    draws = np.random.default_rng(0).integers(len(numerators), size=(2000, len(numerators)))
+    ratios = numerators[draws].mean(1) / denominators[draws].mean(1).clip(min=1e-9)
+    return [float(bound) for bound in np.quantile(ratios, [0.025, 0.975])]

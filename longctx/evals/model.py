@@ -4,6 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+import torch
+
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.data.corpus import Corpus
 from longctx.model.language import LanguageModel
@@ -41,6 +44,13 @@ class EvalModel:
             *(p.stat().st_mtime_ns for p in plain),
         ]
 
+    def reads(self, length: int) -> int:
+        """How many tokens it reads of a prompt this long."""
+        return min(length, self.window) if self.crops else length
+
+    def cropping(self) -> Self:
+        return replace(self, crops=True)
+
     def load(self) -> LanguageModel:
         return self.checkpoint.load(self.runtime)
 
@@ -57,8 +67,20 @@ class EvalModel:
 
 @dataclass(frozen=True)
 class EvalContext:
+    """What all of a gate's measurements share."""
+
     base: EvalModel
     text: Corpus
     """Held-out text."""
     seed: int
     cache: ResultCache
+
+    def key(self, model: EvalModel, length: int) -> list[Any]:
+        """What any cached result of this model at this length depends on."""
+        text = [self.text.fingerprint, len(self.text)]
+        return [model.identity, length, model.reads(length), self.base.window, text, self.seed]
+
+
+def cropped(ids: np.ndarray, head: int, cut: int) -> torch.Tensor:
+    """Without the `cut` tokens that follow the first `head`, which are any BOS or a chat template's opening."""
+    return torch.from_numpy(np.concatenate([ids[:head], ids[head + max(cut, 0) :]]))

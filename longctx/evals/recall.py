@@ -1,34 +1,37 @@
-"""Recall: eight named numbers in real text, each asked for on its own, against the base in its own window."""
+"""Recall: named numbers in real text, each asked for on its own, against the base in its own window."""
 
+import math
 from typing import Any
 
-from longctx.config.sections.gate import RecallSettings
+from longctx.config.sections.gate import GateSettings
 from longctx.evals.model import EvalContext, EvalModel
-from longctx.evals.reading import readings
-from longctx.evals.result import Figure, Result, between
+from longctx.evals.passes import passes
+from longctx.evals.result import Result, right_by_depth
 from longctx.evals.retrieval import tally_row
-
-_QUARTERS = 4
-
-
-def _trials(subject: EvalModel, ctx: EvalContext, length: int, texts: int) -> list[dict[str, Any]]:
-    return [trial for reading in readings(subject, ctx, length, texts) for trial in reading["trials"]]
+from longctx.store.figures import Figure, between, score
 
 
-def measure(subject: EvalModel, ctx: EvalContext, settings: RecallSettings, length: int) -> Result:
-    trials = _trials(subject, ctx, length, settings.texts)
-    row = tally_row(length, trials)
-    base = tally_row(ctx.base.window, _trials(ctx.base, ctx, ctx.base.window, settings.texts))
-    quarters = [[t["correct"] for t in trials if int(t["depth"] * _QUARTERS) == at] for at in range(_QUARTERS)]
-    row |= {"by_depth": [[sum(each), len(each)] for each in quarters], "base": base}
-    score, usual = (f"{each['correct']}/{each['trials']}" for each in (row, base))
+def fewest_right(base_right: int, trials: int, min_ratio: float, margin: float) -> int:
+    return max(0, math.ceil(min_ratio * base_right - margin * trials - 1e-9))
+
+
+def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Result:
+    settings = gate.recall
+
+    def trials_of(asked: EvalModel, at: int) -> list[dict[str, Any]]:
+        return [trial for each in passes(asked, ctx, at, settings.texts, settings.facts) for trial in each["trials"]]
+
+    trials, base_trials = trials_of(model, length), trials_of(ctx.base, ctx.base.window)
+    base = tally_row(ctx.base.window, base_trials) | {"by_depth": right_by_depth(base_trials)}
+    row = tally_row(length, trials) | {"by_depth": right_by_depth(trials), "base": base}
+    needed = fewest_right(base["correct"], len(trials), settings.min_ratio, settings.margin)
+    passed = row["correct"] >= needed
+    own, usual = (" ".join(f"{right}/{count}" for right, count in each["by_depth"]) for each in (row, base))
+    interval = between(row["interval"], ".0%")
     figures = [
-        Figure(f"Recall at {length:,}", score, between(row["interval"], ".0%")),
-        Figure(f"  by quarter of {length:,}, first to last", " ".join(f"{a}/{b}" for a, b in row["by_depth"])),
+        Figure(f"Recall at {length:,}", score(row), interval, score(base), f"{needed} or more", passed),
+        Figure(f"  by quarter of {length:,}, first to last", own, base=usual),
     ]
-    failures = []
-    if row["correct"] < settings.min_ratio * base["correct"]:
-        failures.append(f"recall at {length:,} tokens is {score}, and the base has {usual} in its own window")
-    note = f"The base recalls {usual} in its own window of {ctx.base.window:,}"
-    note += "." if base["correct"] else ", so recall cannot fail against it."
-    return Result("recall", [row], figures, failures, [note], trials)
+    failure = f"recall at {length:,} tokens is {score(row)}, and the base has {score(base)} in its own window"
+    note = f"The base recalls only {score(base)} in its own window, so recall cannot fail against it."
+    return Result("recall", [row], figures, [failure] * (not passed), [note] * (not needed), trials)

@@ -3,14 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from longctx.store.figures import Figure
 
-@dataclass(frozen=True)
-class Figure:
-    """One number for people to read."""
-
-    label: str
-    text: str
-    interval: str = ""
+QUARTERS = 4
+"""Results by depth are given for each quarter of the text, first to last."""
 
 
 @dataclass(frozen=True)
@@ -24,5 +20,11 @@ class Result:
     trials: list[dict[str, Any]] = field(default_factory=list)
 
 
-def between(bounds: list[float] | None, form: str, shift: float = 0) -> str:
-    return f"{bounds[0] + shift:{form}} to {bounds[1] + shift:{form}}" if bounds else ""
+def quarter(depth: float) -> int:
+    return min(int(depth * QUARTERS), QUARTERS - 1)
+
+
+def right_by_depth(trials: list[dict[str, Any]]) -> list[list[int]]:
+    """Right answers and trials in each quarter."""
+    quarters = [[trial["correct"] for trial in trials if quarter(trial["depth"]) == at] for at in range(QUARTERS)]
+    return [[sum(each), len(each)] for each in quarters]

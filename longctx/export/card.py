@@ -1,10 +1,22 @@
 """The model card of an export: where it came from, what was proved, and how to serve it."""
 
+import importlib.metadata
+import json
 import shlex
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from longctx.store.checkpoint import Manifest
+from huggingface_hub import ModelCardData
+
+from longctx.config import tables
+from longctx.config.sections.data import DataSettings
+from longctx.data.hub import PG19
+from longctx.store.checkpoint import Checkpoint, Manifest
+from longctx.store.figures import HEADER
+from longctx.store.folder import RunFolder
+from longctx.store.side_files import licence_of
 from longctx.store.verdict import Verdict
 
 ENGINE_FAULTS = {
@@ -16,6 +28,21 @@ ENGINE_FAULTS = {
     "second pass beyond the original window.",
 }
 """Faults that an engine has with any `longrope` model of a family."""
+_FLAGS = {
+    "model.source": "--model",
+    "data.source": "--data",
+    "data.more": "--data",
+    "extend.targets": "--target",
+    "minutes": "--minutes",
+    "recover.gate.questions.file": "--questions",
+}
+_IMPLIED = ("questions.enabled", "questions.digest")
+_OUTCOMES = {
+    "passed": "**It passed every gate.**",
+    "measured": "It was measured, and had no gate to pass.",
+    "failed": "**It failed its gate.**",
+    "failed, accepted": "**It failed its gate**, and that was accepted.",
+}
 
 
 def two_sets_behaviour(original: int) -> list[str]:
@@ -37,23 +64,75 @@ def _lineage(manifest: Manifest, verdict: Verdict | None) -> list[str]:
     own = {"stage": manifest.stage, "window": manifest.window} | (verdict.lineage_entry() if verdict else {})
     for step in [*manifest.lineage, own]:
         source = step.get("source")
-        name = _code(Path(source).name if Path(source).is_absolute() else source) if source else step["stage"]
+        adopted = step["stage"] == "pretrain" and step.get("outcome") == "measured"
+        name = _code(_public(source)) if source else "base" if adopted else step["stage"]
         gate = f"{step['outcome']}: {_code(step['gate'])}" if "gate" in step else "not run"
         rows.append(f"| {name} | {step['window']:,} | {gate} |")
     return rows
 
 
 def _measured(verdict: Verdict | None) -> list[str]:
-    if not (figures := verdict.figures() if verdict else []):
+    if verdict is None:
         return []
-    rows = [f"| {each['label'].strip()} | {each['text']} | {each['interval']} |" for each in figures]
-    return ["\n## Against the base\n", "| Measurement | Result | 95% interval |", "|---|---|---|", *rows]
+    rows = [HEADER, ["---"] * len(HEADER), *(figure.cells() for figure in verdict.rows())]
+    table = ["| " + " | ".join(cell.strip().replace("|", "\\|") for cell in row) + " |" for row in rows]
+    return ["\n## Against the base\n", *table, "", *(f"- {meaning}" for meaning in verdict.meanings())]
 
 
-def model_card(
-    name: str, manifest: Manifest, verdict: Verdict | None, two_sets: bool, notes: Sequence[str], no_gguf: str | None
-) -> str:
+def _public(source: str) -> str:
+    """A hub id as it is, and of a path only the last name."""
+    return Path(source).name if Path(source).is_absolute() else source
+
+
+def _metadata(manifest: Manifest) -> str:
+    base = next((step["source"] for step in manifest.lineage if step.get("source")), None)
+    sources = [PG19 if each == "pg19" else each for each in DataSettings(**manifest.data).sources]
+    data = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        tags=["longrope", "long-context"],
+        base_model=base and _public(base),
+        datasets=[each for each in sources if "/" in each and not Path(each).is_absolute()] or None,
+        **(licence_of(base) if base else {}),
+    )
+    return f"---\n{data.to_yaml()}\n---\n"
+
+
+def _flag(key: str, value: Any) -> list[str]:
+    values = [
+        _public(each) if isinstance(each, str) else each for each in (value if isinstance(value, list) else [value])
+    ]
+    if key in _FLAGS:
+        return [word for each in values for word in (_FLAGS[key], str(each))]
+    return [
+        "--set",
+        f"{key}={'none' if value is None else json.dumps(values if isinstance(value, list) else values[0])}",
+    ]
+
+
+def _made_with(checkpoint: Checkpoint) -> list[str]:
+    if not (data := checkpoint.manifest.data):
+        return []
+    names = ", ".join(_code(_public(each)) for each in DataSettings(**data).sources)
+    lines = [
+        "\n## How it was made\n",
+        f"With longctx {importlib.metadata.version('longctx-rope')}, on this text: {names}.",
+    ]
+    if remembered := RunFolder(Path(checkpoint.source).parent.parent).remembered():
+        typed = {key: value for key, value in tables.flatten(remembered["overrides"]).items() if value != []}
+        flags = [word for key, value in typed.items() if not key.endswith(_IMPLIED) for word in _flag(key, value)]
+        command = shlex.join(["longctx", "run", "--recipe", _public(remembered["recipe"]), *flags])
+        lines += [
+            "To make it again, with your own paths in place of the local names:\n",
+            textwrap.indent(command, "    "),
+        ]
+    return lines
+
+
+def model_card(name: str, checkpoint: Checkpoint, two_sets: bool, notes: Sequence[str], no_gguf: str | None) -> str:
+    manifest, verdict = checkpoint.manifest, checkpoint.verdict
     window, path = manifest.window, shlex.quote(name)
+    outcome = "It has not been gated." if verdict is None else _OUTCOMES[verdict.outcome]
     limits = [f"Nothing was tested beyond {window:,} tokens.", *notes]
     if verdict is None:
         limits.append(
@@ -62,7 +141,7 @@ def model_card(
     else:
         limits += [f"The gate failed: {failure}." for failure in verdict.failures]
         limits += [note for note in verdict.notes if "retrieval examples" not in note]
-        limits.append("Finding a key is the least that a window must do. It does not show reasoning over the window.")
+        limits.append("No gate shows reasoning over the whole window.")
     if manifest.trained_on_retrieval:
         limits.append("The model was trained on retrieval examples, which flatters its passkey score.")
     if verdict and verdict.perplexity:
@@ -73,13 +152,14 @@ def model_card(
     elif manifest.factors:
         limits.append("One factor set and one attention scale apply at every length, short inputs included.")
     lines = [
-        "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [longrope, long-context]\n---\n",
+        _metadata(manifest),
         f"# {_code(name)}\n",
         f"A causal language model with a window of {window:,} tokens, from a base of {manifest.base_window:,}. "
-        "Made with longctx. It needs no custom code, and the base model's licence applies.\n",
-        "## Lineage\n",
-        *_lineage(manifest, verdict),
+        f"{outcome} It needs no custom code, and the base model's licence applies.",
         *_measured(verdict),
+        "\n## Lineage\n",
+        *_lineage(manifest, verdict),
+        *_made_with(checkpoint),
         "\n## Limits\n",
         *(f"- {limit}" for limit in limits),
         "\n## Serving\n",

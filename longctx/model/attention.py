@@ -56,6 +56,7 @@ class AttentionInputs:
     key: Tensor
     value: Tensor
     scale: float
+    layer: int
 
     def attended(self, bias: Tensor) -> Tensor:
         with torch.autocast("cpu", enabled=False):
@@ -67,13 +68,16 @@ class AttentionInputs:
 class AttentionArgs:
     """What one layer's attention is to do, passed through the stock layer as a keyword."""
 
+    layer: int = 0
     window: int | None = None
     skip_bias: SkipBias | None = None
     documents: Tensor | None = None
     masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
     """The masks of a short row, by sliding window and last query. All layers share them."""
     attend: Callable[[AttentionInputs], Tensor] | None = None
-    """Takes the attention's place."""
+    """Replaces the attention, with its cache, windows and masks. It returns [rows, tokens, heads, width]."""
+    rotary: Any = None
+    """Replaces the model's own rotary embedding."""
     flash: Callable[..., Tensor] | None = None
     cache: KeyValues | None = None
     keys_only: bool = False
@@ -114,7 +118,7 @@ def attention(
     elif torch.is_autocast_enabled("cpu"):  # even where bf16 products are fast, a CPU's bf16 attention is slow
         query, key, value = (x.float() for x in (query, key, value))
     if args.attend is not None:
-        output = args.attend(AttentionInputs(query, key, value, scaling))
+        output = args.attend(AttentionInputs(query, key, value, scaling, args.layer))
         return output.to(query.dtype).reshape(len(query), query.shape[2], query.shape[1], -1)[..., :width], None
     if args.cache is not None:
         key, value = args.cache.extend(key, value) if args.queries is None else args.cache.contents()
@@ -141,7 +145,7 @@ def _repeat_heads(q: Tensor, x: Tensor) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any) -> Tensor:
-    """Pick the cheapest exact way. Tensors are [rows, heads, tokens, width]."""
+    """Take the cheapest exact kernel. Tensors are [rows, heads, tokens, width]."""
     queries, keys = q.shape[2], k.shape[2]
     window = args.window if args.window is not None and args.window < keys else None
     whole = queries == keys and args.queries is None
@@ -166,7 +170,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any)
     return _past_and_present(q, k, v, options["scale"])
 
 
-def _with_totals(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def attend_with_totals(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     """Attention, and the log of each query's softmax total. Only torch's private kernels give that."""
     if not q.is_cuda:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, scale=scale)
@@ -178,8 +182,8 @@ def _with_totals(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) ->
 def _past_and_present(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """A prefill chunk, without a mask of queries by keys. Two unmasked passes are mixed by their softmax totals."""
     past, k, v = k.shape[2] - q.shape[2], _repeat_heads(q, k), _repeat_heads(q, v)
-    before, before_total = _with_totals(q, k[:, :, :past], v[:, :, :past], False, scale)
-    own, own_total = _with_totals(q, k[:, :, past:], v[:, :, past:], True, scale)
+    before, before_total = attend_with_totals(q, k[:, :, :past], v[:, :, :past], False, scale)
+    own, own_total = attend_with_totals(q, k[:, :, past:], v[:, :, past:], True, scale)
     return own.lerp_(before, torch.sigmoid(before_total - own_total)[..., None].to(own.dtype))
 
 

@@ -32,7 +32,8 @@ class KeyValues:
         return self.contents()
 
     def contents(self) -> tuple[Tensor, Tensor]:
-        return self._tensors[0][:, :, : self.length], self._tensors[1][:, :, : self.length]
+        end = None if self.window else self.length
+        return self._tensors[0][:, :, :end], self._tensors[1][:, :, :end]
 
     def rewind(self, length: int) -> None:
         """Keep the first `length` tokens. A sliding window no longer has them, and is emptied."""

@@ -88,15 +88,13 @@ class Stack:
 
     def _as_seen_by(self, index: int, batch: Batch, args: AttentionArgs) -> tuple[Tensor, AttentionArgs]:
         positions, window = batch.positions, self.windows[index]
-        if self.local[index] and self.close_gaps:
+        if self.local[index] and self.close_gaps and args.attend is None:
             positions = positions[:, :1] + torch.arange(batch.length, device=positions.device)
         binds = window is not None and window < self.rotary.sequence_length
-        return positions, replace(args, window=window, skip_bias=None if binds else args.skip_bias)
+        return positions, replace(args, layer=index, window=window, skip_bias=None if binds else args.skip_bias)
 
-    def layer(
-        self, index: int, hidden: Tensor, positions: Tensor, args: AttentionArgs, rotary: Rotary | None = None
-    ) -> Tensor:
-        angles = (rotary or self.rotary)(hidden, positions, self.kinds[index] if self.local[index] else GLOBAL)
+    def layer(self, index: int, hidden: Tensor, positions: Tensor, args: AttentionArgs) -> Tensor:
+        angles = (args.rotary or self.rotary)(hidden, positions, self.kinds[index] if self.local[index] else GLOBAL)
         named = {"attention_mask": None, "position_embeddings": angles, "position_ids": positions, "longctx": args}
         output = self.base.layers[index](hidden, **named)
         return output[0] if isinstance(output, tuple) else output
@@ -108,6 +106,7 @@ class Stack:
             length <= size
             or torch.is_grad_enabled()
             or self.base.training
+            or args.attend
             or args.skip_bias
             or args.documents is not None
         ):

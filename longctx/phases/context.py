@@ -1,11 +1,13 @@
 """What a stage works with, and how it writes its checkpoint."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx import files
@@ -24,6 +26,12 @@ from longctx.store.snapshots import Snapshots
 from longctx.store.verdict import VERDICT
 
 
+class Trained(NamedTuple):
+    model: PreTrainedModel
+    tensors: Mapping[str, dict[str, Tensor]] = {}
+    """More files for the checkpoint, by name."""
+
+
 @dataclass
 class StageContext:
     stage: Stage
@@ -36,6 +44,10 @@ class StageContext:
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.splits.tokenizer
+
+    @property
+    def label(self) -> str:
+        return self.stage.label(self.recipe.model.pretrains)
 
     @property
     def settings(self) -> Any:
@@ -79,6 +91,10 @@ class StageContext:
         retrieval = retrieval or before.trained_on_retrieval
         return replace(moved, trained_on_retrieval=retrieval, settings=self.stage.inputs(self.recipe), **changes)
 
-    def save(self, model: PreTrainedModel, manifest: Manifest) -> None:
+    def save(self, trained: Trained, manifest: Manifest) -> None:
         processes.on_main(lambda: files.remove(self.folder / VERDICT))  # it would be about other weights
-        processes.on_main(lambda: save_checkpoint(self.folder / CHECKPOINT, model, self.tokenizer, manifest))
+        processes.on_main(
+            lambda: save_checkpoint(
+                self.folder / CHECKPOINT, trained.model, self.tokenizer, manifest, (), trained.tensors
+            )
+        )

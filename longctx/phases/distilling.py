@@ -1,68 +1,90 @@
-"""Distillation: the base as the teacher, the lessons and the mixers wired to `longctx.train`."""
+"""A stage's distillation: its text, its parent and its snapshots wired to `longctx.distil`."""
 
 import copy
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
-from transformers import PreTrainedModel
+from safetensors.torch import load_file
+from transformers import PreTrainedConfig
 
 from longctx.config import tables
-from longctx.config.sections.train import USUAL_STEPS
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.config.sections.train import TrainSettings
 from longctx.config.stage import PRETRAIN, stages_of
 from longctx.config.suites import load_suite
 from longctx.data import builtin, prompts
-from longctx.data.drills import Drills
-from longctx.data.lessons import Lessons
-from longctx.errors import LongctxError
-from longctx.evals import reading
+from longctx.distil.adapters import projections
+from longctx.distil.dataset import DistillationData
+from longctx.distil.needles import NeedleWriter
+from longctx.distil.objective import Distillation
+from longctx.distil.qkv_cache import PROBE_TOKENS, find_heads
+from longctx.errors import Unsuited
+from longctx.evals import passes
 from longctx.model.attention import Unsupported
+from longctx.model.decode import continue_all
 from longctx.model.language import LanguageModel
-from longctx.model.mixers import projections
-from longctx.model.sample import continue_all
+from longctx.model.spec import ModelSpec
 from longctx.phases.base import Base
-from longctx.phases.context import StageContext
+from longctx.phases.context import StageContext, Trained
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import console, devices, processes
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import STATE
 from longctx.store.result_cache import ResultCache
-from longctx.train.distil import Distillation
 from longctx.train.loop import optimise
 
-_CANNOT = "distil cannot train this {} model, since {}. Use --recipe adopt."
+ADAPTERS = "longctx/qk_adapters.safetensors"
+"""In a checkpoint, whose weights have them merged in."""
 NO_SAMPLES = np.zeros((0, 1), np.int64)
+_USE_ADOPT = "Use --recipe adopt."
 
 
-def lessons_for(ctx: StageContext, base_window: int, window: int, samples: np.ndarray = NO_SAMPLES) -> Lessons:
-    reserved = [*reading.NAMES, *(name for suite in tables.bundled_names("eval") for name in load_suite(suite).names)]
-    drills, code = Drills(ctx.tokenizer, reserved), builtin.code(ctx.tokenizer, "train")
-    settings = ctx.settings.train
-    return Lessons(ctx.splits.train, code, samples, ctx.tokenizer, drills, settings, ctx.seed, base_window, window)
+def data_for(ctx: StageContext, base_window: int, window: int, samples: np.ndarray = NO_SAMPLES) -> DistillationData:
+    reserved = [*passes.NAMES, *(name for suite in tables.bundled_names("eval") for name in load_suite(suite).names)]
+    needles, code = NeedleWriter(ctx.tokenizer, reserved), builtin.code(ctx.tokenizer, "train")
+    text, settings = ctx.splits.train, ctx.settings.train
+    return DistillationData(text, code, samples, ctx.tokenizer, needles, settings, ctx.seed, base_window, window)
+
+
+def _cannot_train(config: PreTrainedConfig, reason: object) -> Unsuited:
+    return Unsuited(f"distil cannot train this {config.model_type} model, since {reason}", _USE_ADOPT)
+
+
+def check_model(config: PreTrainedConfig, spec: ModelSpec, settings: TrainSettings, runtime: RuntimeSettings) -> None:
+    if not spec.layerwise:
+        raise _cannot_train(config, spec.reason or "it has recurrent layers")
+    if devices.shards_weights() or devices.precision(runtime) == "fp16" or runtime.compile:
+        raise Unsuited("distil runs on one device or under DDP, in fp32 or bf16, and without runtime.compile")
+    if settings.window == "full":
+        raise Unsuited("distil needs skips, so that the base can read each row", "Set train.window to weighted.")
+
+
+def _heads_are_plain(base: Base, data: DistillationData) -> None:
+    try:
+        find_heads(base.load(), data.text.ids(np.arange(PROBE_TOKENS)))
+    except Unsupported as error:
+        raise _cannot_train(base.config, error) from error
 
 
 def check(ctx: StageContext, base: Base, window: int) -> None:
-    settings = ctx.settings.train
-    if not base.spec.layerwise:
-        raise LongctxError(_CANNOT.format(base.config.model_type, base.spec.reason or "it has recurrent layers"))
-    earlier = (each.settings(ctx.recipe) for each in stages_of(ctx.recipe, base.window) if PRETRAIN < each < ctx.stage)
-    if any(each.train.objective != "distil" and getattr(each, "finetune", True) for each in earlier):
-        raise LongctxError(f"{ctx.stage} cannot distil after next-token training: its teacher is the same weights.")
-    if devices.shards_weights() or devices.precision(ctx.recipe.runtime) == "fp16" or ctx.recipe.runtime.compile:
-        raise LongctxError("distil runs on one device or under DDP, in fp32 or bf16, and without runtime.compile.")
-    if settings.window == "full":
-        raise LongctxError("distil needs skips, so that the base can read each row. Set train.window to weighted.")
+    settings, recipe = ctx.settings.train, ctx.recipe
+    check_model(base.config, base.spec, settings, recipe.runtime)
+    earlier = [each for each in stages_of(recipe, base.window) if PRETRAIN < each < ctx.stage and each.trains(recipe)]
+    if any(each.settings(recipe).train.objective != "distil" for each in earlier):
+        raise Unsuited(f"{ctx.stage} cannot distil after next-token training: its teacher is the same weights")
     if settings.batch_rows < processes.count():
-        raise LongctxError(
-            f"{ctx.stage} has batch_rows={settings.batch_rows}, too few for {processes.count()} processes."
-        )
-    lessons = lessons_for(ctx, base.window, window)
-    for corpus in (lessons.text, lessons.code, ctx.splits.validation):
-        corpus.require(lessons.length, "a training window")
+        raise Unsuited(f"{ctx.stage} has batch_rows={settings.batch_rows}, too few for {processes.count()} processes")
+    data = data_for(ctx, base.window, window)
+    for corpus in (data.text, data.code, ctx.splits.validation):
+        corpus.require(data.length, "a training window")
+    if not earlier:
+        _heads_are_plain(base, data)
 
 
 def _samples(ctx: StageContext, teacher: LanguageModel) -> np.ndarray:
-    """Text by the base itself, written once a run. It covers what the base knows and the user's data does not."""
+    """The base writes this text once a run. It covers what the base knows and the user's data does not."""
     settings, seed = ctx.settings.train.distil, ctx.recipe.seed
     if not (settings.sample_rows and settings.sample_share):
         return NO_SAMPLES
@@ -71,38 +93,39 @@ def _samples(ctx: StageContext, teacher: LanguageModel) -> np.ndarray:
     def write() -> list[list[int]]:
         console.say(f"{ctx.stage}: the base writes {settings.sample_rows} texts to learn from")
         openings = prompts.for_training(ctx.tokenizer, settings.sample_rows)
-        return continue_all(teacher, openings, length, seed).tolist()
+        return continue_all(teacher, openings, length, seed)
 
     return np.array(
         ResultCache(ctx.folder.parent).get(["samples", ctx.base.digest, settings.sample_rows, length, seed], write)
     )
 
 
-def objective_for(ctx: StageContext, model: LanguageModel, factors: RopeFactors, lessons: Lessons) -> Distillation:
-    settings = ctx.settings.train
-    held_out = replace(lessons, text=ctx.splits.validation, seed=ctx.recipe.seed, samples=NO_SAMPLES)
-    by_tokens = settings.tokens and math.ceil(settings.tokens / (3 * lessons.length * settings.batch_rows))
-    try:
-        return Distillation(model, factors, lessons, held_out, by_tokens or settings.steps or USUAL_STEPS)
-    except Unsupported as error:
-        raise LongctxError(_CANNOT.format(model.config.model_type, error)) from error
+def objective_for(
+    model: LanguageModel, factors: RopeFactors, data: DistillationData, held_out: DistillationData
+) -> Distillation:
+    return Distillation(model, factors, data, held_out, math.ceil(data.settings.step_count(3 * data.length)))
 
 
-def train(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
+def train(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> Trained:
     """One model is held at a time. The result keeps the base's own precision."""
-    runtime, base = ctx.recipe.runtime, ctx.base
-    earlier = [copy.deepcopy(projections(each.weights())) for each in (base, parent) if parent.digest != base.digest]
+    runtime, base, saved = ctx.recipe.runtime, ctx.base, Path(parent.source) / ADAPTERS
+    only_merged = parent.digest != base.digest and not saved.exists()
+    earlier = [copy.deepcopy(projections(each.weights())) for each in (base, parent) if only_merged]
     model = base.load(runtime)
-    objective = objective_for(ctx, model, factors, lessons_for(ctx, base.manifest.window, window, _samples(ctx, model)))
-    mixers = objective.module
+    data = data_for(ctx, base.manifest.window, window, _samples(ctx, model))
+    held_out = replace(data, text=ctx.splits.validation, seed=ctx.recipe.seed, samples=NO_SAMPLES)
+    objective = objective_for(model, factors, data, held_out)
+    adapters = objective.module
     if earlier:
-        mixers.continue_from(*earlier)
+        adapters.continue_from(*earlier)
+    elif parent.digest != base.digest:
+        adapters.load_state_dict(load_file(saved), strict=False)
     del earlier
     console.say(f"{ctx.stage}: distilling into the queries and keys for up to {len(objective):,} steps")
     optimise(objective, ctx.settings.train, runtime, ctx.folder / STATE, ctx.metrics, ctx.recipe.seed)
-    for mixer in mixers.each:
-        mixer.heads = mixer.heads.without_modules()
+    for adapter in adapters.each:
+        adapter.heads = adapter.heads.without_modules()
     del objective, model
     merged = base.weights()
-    mixers.merge_into(projections(merged))
-    return merged
+    adapters.merge_into(projections(merged))
+    return Trained(merged, {ADAPTERS: adapters.matrices()})

@@ -1,7 +1,7 @@
 """A stage's gate. It loads the checkpoint back from disk and tests it at true length."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,8 +9,10 @@ from longctx.config import tables
 from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN
 from longctx.config.suites import Suite, load_suite
-from longctx.evals import drift, measurements, reading, retrieval
+from longctx.data.questions import read_questions
+from longctx.evals import drift, measurements, passes, retrieval
 from longctx.evals.model import EvalContext, EvalModel
+from longctx.evals.questions import QuestionSuite
 from longctx.evals.result import Result
 from longctx.evals.retrieval import Evaluator, Trial
 from longctx.model.decode import Decoder
@@ -21,8 +23,8 @@ from longctx.store.cache import ResultCache
 from longctx.store.folder import read_search
 from longctx.store.verdict import Verdict
 
-PerplexityCheck = tuple[Mapping[str, Callable[[], float]], Callable[[dict[str, float]], list[str]]]
-"""Perplexities to measure, and what names the failures among them."""
+Extra = Callable[[ResultCache], Result]
+"""A stage's own measurement. Its costly parts go through the cache, so that a stopped gate keeps them."""
 
 
 def suite_trials(ctx: StageContext, settings: GateSettings, window: int) -> tuple[Evaluator, list[Trial]]:
@@ -38,8 +40,11 @@ def check(ctx: StageContext, base: Base, window: int) -> None:
     settings = ctx.settings.gate
     suite_trials(ctx, settings, window)
     if settings.recall.enabled or settings.far_loss.enabled:
+        facts = passes.fact_count(ctx.tokenizer, settings.recall.facts, base.window)
         for length in (base.window, window):
-            reading.set_paper(ctx.tokenizer, ctx.splits.test, length, ctx.recipe.seed, 0)
+            passes.recall_document(ctx.tokenizer, ctx.splits.test, length, ctx.recipe.seed, 0, facts)
+    if settings.questions.enabled:
+        QuestionSuite(read_questions(settings.questions.file), ctx.tokenizer, settings.questions, window)
     if settings.drift.enabled:
         for corpus in drift.kinds(ctx.splits.test, ctx.tokenizer).values():
             corpus.require(min(settings.drift.length, base.window), "a drift window")
@@ -59,8 +64,8 @@ def _weakenings(settings: Any, suite: Suite, results: list[dict[str, Any]], min_
     prefixes = tuple(f"gate.{name}." for name in measurements.enabled(settings.gate))
     defaults = tables.flatten(type(settings)().model_dump())
     for key, value in tables.flatten(settings.model_dump()).items():
-        is_ceiling = key.rpartition(".")[2].startswith("max_")
-        if key.startswith((*prefixes, "max_", "perplexity_")) and not isinstance(value, bool):
+        is_ceiling = key.rpartition(".")[2].startswith(("max_", "margin"))
+        if key.startswith((*prefixes, "max_", "perplexity_")) and type(value) in (int, float):
             replaced = key == "perplexity_windows" and settings.gate.drift.enabled
             if not replaced and (value > defaults[key] if is_ceiling else value < defaults[key]):
                 found.append(f"{key} = {value:g}, not {defaults[key]:g}")
@@ -80,23 +85,29 @@ def _notes(ctx: StageContext, suite: Suite, results: list[dict[str, Any]], min_a
     if weakenings := _weakenings(ctx.settings, suite, results, min_accuracy):
         notes.append(f"The gate of {ctx.stage} was weaker than the standard: {'; '.join(weakenings)}.")
     base = Verdict.read(ctx.folder.parent / PRETRAIN.name) if ctx.stage != PRETRAIN else None
-    if base and base.failures:
+    if base and base.failures and any(row["accuracy"] < min_accuracy for row in results):
         notes.append(f"The base itself fails in its own window ({base.summary()}), before any extension.")
     return notes
 
 
-def _against_the_base(ctx: StageContext, after_round: Callable[[], None]) -> list[Result]:
+def _measured(ctx: StageContext, extras: Sequence[Extra], after_round: Callable[[], None]) -> list[Result]:
     settings, runtime = ctx.settings.gate, ctx.recipe.runtime
-    if not (names := measurements.enabled(settings)):
-        return []
-    subject = EvalModel(ctx.stage.name, ctx.checkpoint, runtime)
     cache = ResultCache(ctx.folder.parent, after_round)
-    reference = EvalContext(EvalModel("base", ctx.base, runtime), ctx.splits.test, ctx.recipe.seed, cache)
-    return [measurements.measure(name, subject, reference, settings, subject.window) for name in names]
+    results = [measure(cache) for measure in extras]
+    for name in measurements.enabled(settings):
+        model = EvalModel(ctx.label, ctx.checkpoint, runtime)
+        shared = EvalContext(EvalModel("base", ctx.base, runtime), ctx.splits.test, ctx.recipe.seed, cache)
+        results.append(measurements.MEASUREMENTS[name](model, shared, settings, model.window))
+    return results
+
+
+def _with_base(ctx: StageContext, suite: Suite, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    base = Verdict.read(ctx.folder.parent / PRETRAIN.name) if ctx.stage != PRETRAIN else None
+    return [row | {"base": base.results[-1]} for row in results] if base and base.suite == suite.name else results
 
 
 def gate(
-    ctx: StageContext, *, gated: bool = True, trained_on: str | None = None, perplexities: PerplexityCheck | None = None
+    ctx: StageContext, *, gated: bool = True, trained_on: str | None = None, extras: Sequence[Extra] = ()
 ) -> Verdict:
     """Run the suite, and any other measurements that the stage's `gate` table turns on."""
     checkpoint, settings = ctx.checkpoint, ctx.settings.gate
@@ -104,22 +115,18 @@ def gate(
     evaluator, trials = suite_trials(ctx, settings, window)
     suite = evaluator.prompter.suite
     tests = ", ".join([suite.name, *measurements.enabled(settings)])
-    console.say(f"{ctx.stage}: {'gate' if gated else 'measuring'}, {tests} at a true {window:,}")
+    console.say(f"{ctx.label}: {'gate' if gated else 'measuring'}, {tests} at a true {window:,}")
     with ctx.snapshots("gate").resumed() as snapshots:
         progress = snapshots.progress
         if progress.state.get("checkpoint") != checkpoint.digest:  # trials of other weights prove nothing
-            progress.state = {"checkpoint": checkpoint.digest, "trials": [], "perplexity": {}}
-        done, measured = progress.state["trials"], progress.state["perplexity"]
+            progress.state = {"checkpoint": checkpoint.digest, "trials": []}
+        done = progress.state["trials"]
 
         def after_round() -> None:
             progress.step += 1
             snapshots.safe_point()
 
-        for name, measure in perplexities[0].items() if perplexities else ():
-            if name not in measured:
-                measured[name] = measure()
-                after_round()
-        others = _against_the_base(ctx, after_round)
+        others = _measured(ctx, extras, after_round)
         evaluator.run_all(Decoder(checkpoint.load(ctx.recipe.runtime)), trials, done, after_round)
         snapshots.save()
     results, control = retrieval.tally(done)
@@ -128,7 +135,6 @@ def gate(
         ctx.metrics.log("gate", row["length"], {"accuracy": row["accuracy"]})
     min_accuracy = suite.min_accuracy if settings.min_accuracy is None else settings.min_accuracy
     failures = retrieval.failures(results, control, min_accuracy)
-    failures += perplexities[1](measured) if perplexities else []
     searched = read_search(ctx.folder)
     windows = {"search": searched and searched["windows"]["fit"], "train": trained_on, "gate": "full"}
     verdict = Verdict(
@@ -139,14 +145,14 @@ def gate(
         suite_version=suite.version,
         haystack=settings.haystack,
         min_accuracy=min_accuracy,
-        results=results,
+        results=_with_base(ctx, suite, results),
         control=control,
         trials=done,
         failures=[*failures, *(failure for result in others for failure in result.failures)],
         gated=gated,
         notes=[*_notes(ctx, suite, results, min_accuracy), *(note for result in others for note in result.notes)],
         windows={phase: kind for phase, kind in windows.items() if kind},
-        perplexity=measured,
+        perplexity=next((each.results[0] for each in others if each.name == "recovery"), {}),
         seconds=round(time.monotonic() - ctx.started, 1),
         peak_memory_gib=devices.usage()["peak_memory_gib"],
         finished=time.time(),

@@ -2,11 +2,9 @@
 
 from typing import Protocol
 
-from transformers import PreTrainedModel
-
 from longctx.phases import distilling, training
 from longctx.phases.base import Base
-from longctx.phases.context import StageContext
+from longctx.phases.context import StageContext, Trained
 from longctx.rope.factors import RopeFactors
 from longctx.store.checkpoint import Checkpoint
 
@@ -14,7 +12,7 @@ from longctx.store.checkpoint import Checkpoint
 class Training(Protocol):
     def check(self, ctx: StageContext, base: Base, window: int) -> None: ...
 
-    def train(self, ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
+    def train(self, ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> Trained:
         """The parent's weights, trained under `factors` for `window` tokens."""
 
 

@@ -17,7 +17,7 @@ from longctx.evals import intervals
 from longctx.model import build, frozen
 from longctx.model.language import LanguageModel, Scores
 from longctx.phases.base import Base
-from longctx.phases.context import StageContext
+from longctx.phases.context import StageContext, Trained
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import console, devices, processes
 from longctx.store.checkpoint import Checkpoint
@@ -133,6 +133,6 @@ def check(ctx: StageContext, base: Base, window: int) -> None:
     check_training(ctx, mixture, base)
 
 
-def train(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> PreTrainedModel:
+def train(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> Trained:
     mixture = mixture_for(ctx, ctx.settings.train, ctx.settings.gate, parent.manifest.base_window, window)
-    return fit(ctx, lambda: start_from(ctx, parent), mixture, factors)
+    return Trained(fit(ctx, lambda: start_from(ctx, parent), mixture, factors))

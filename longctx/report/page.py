@@ -8,12 +8,26 @@ import jinja2
 
 from longctx import files
 from longctx.errors import LongctxError
-from longctx.report import plots
+from longctx.report import gates, plots
+from longctx.store.figures import HEADER
+from longctx.store.outcome import Summary
 
 PAGE = "report.html"
 _MARK = "longctx report"
 _SECTIONS = (
-    (plots.retrieval, "Retrieval by length and depth", "Each gate's trials at true length: right answers over trials."),
+    (
+        gates.gain,
+        "Gain from a far passage",
+        "The loss that a passage saves on its sequel, by how far back it lies, beside the base with the same passages "
+        "in its own window. Each point is a quarter of the passages, with a 95% interval.",
+    ),
+    (gates.questions, "Your questions by depth", "Right answers, beside the base with each document alone."),
+    (gates.recall, "Recall by length and depth", "Planted numbers found, beside the base in its own window."),
+    (
+        gates.retrieval,
+        "Retrieval by length and depth",
+        "Each stage's suite at true length: hidden keys found, over trials.",
+    ),
     (
         plots.perplexity_by_length,
         "Perplexity by length",
@@ -48,21 +62,25 @@ def is_report(page: Path) -> bool:
     return b": longctx report</title>" in page.read_bytes()
 
 
-def write_page(title: str, stages: plots.Stages, folder: Path, comparison: dict[str, Any] | None = None) -> Path:
+def write_page(
+    title: str, stages: plots.Stages, folder: Path, comparison: dict[str, Any] | None, summary: Summary | None
+) -> Path:
     pictures = [folder / f"{draw.__name__.replace('_', '-')}.png" for draw, _, _ in _SECTIONS]
     for picture in pictures:
         if picture.exists() and not (folder / PAGE).exists() and _MARK.encode() not in picture.read_bytes():
             raise LongctxError(f"{picture} is not from a longctx report, so it is left alone. Choose another --out.")
     sections = []
     for (draw, heading, caption), picture in zip(_SECTIONS, pictures, strict=True):
-        encoded = None
         if figure := draw(stages):
             with files.atomic(picture) as partial:
                 figure.savefig(partial, format="png", dpi=120, metadata={"Software": _MARK})
             encoded = base64.b64encode(picture.read_bytes()).decode()
-        sections.append({"heading": heading, "caption": caption, "picture": encoded})
+            sections.append({"heading": heading, "caption": caption, "picture": encoded})
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     files.write_text(
-        folder / PAGE, template.render(title=title, stages=stages, sections=sections, comparison=comparison)
+        folder / PAGE,
+        template.render(
+            title=title, stages=stages, sections=sections, comparison=comparison, summary=summary, header=HEADER
+        ),
     )
     return folder / PAGE

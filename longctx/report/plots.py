@@ -1,10 +1,10 @@
-"""The plots. Each function returns None while the run has nothing for it to show."""
+"""The plots of searches and training. Each function returns None while the run has nothing for it to show."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps, ticker
+from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -12,7 +12,6 @@ from longctx.report.record import StageRecord
 
 Stages = Sequence[StageRecord]
 _COLOURS = {"unscaled": "#999999", "PI": "#E69F00", "NTK": "#009E73", "YaRN": "#CC79A7", "searched": "#0072B2"}
-_DEPTH_BINS = 10
 _DRILLS_AVERAGED = 15
 
 
@@ -50,31 +49,6 @@ def _line(axis: Axes, x: Any, y: Any, method: str) -> None:
 def _legend(figure: Figure) -> Figure:
     found = {label: line for axis in figure.axes for line, label in zip(*axis.get_legend_handles_labels(), strict=True)}
     figure.legend(found.values(), found, loc="outside upper center", ncols=len(found), frameon=False)
-    return figure
-
-
-def retrieval(stages: Stages) -> Figure | None:
-    rows = [(stage.name, stage.verdict, row) for stage in stages if stage.verdict for row in stage.verdict.results]
-    if not rows:
-        return None
-    right, tried = np.zeros((2, len(rows), _DEPTH_BINS), int)
-    for index, (_, verdict, row) in enumerate(rows):
-        for trial in verdict.trials:
-            if trial["length"] == row["length"] and not trial["control"]:
-                cell = index, min(int(trial["depth"] * _DEPTH_BINS), _DEPTH_BINS - 1)
-                right[cell] += trial["correct"]
-                tried[cell] += 1
-    figure = Figure(figsize=(9, 1.0 + 0.4 * len(rows)), layout="constrained")
-    axis, share = figure.add_subplot(), np.ma.masked_where(tried == 0, right / np.maximum(tried, 1))
-    axis.pcolormesh(share, cmap=colormaps["RdYlBu"], vmin=-0.15, vmax=1.25, edgecolors="white", linewidth=1.5)
-    for y, x in np.argwhere(tried):
-        axis.text(x + 0.5, y + 0.5, f"{right[y, x]}/{tried[y, x]}", ha="center", va="center", fontsize=9)
-    axis.set_yticks(np.arange(len(rows)) + 0.5, [f"{name} at {row['length']:,}" for name, _, row in rows])
-    axis.set_xticks(range(_DEPTH_BINS + 1), [f"{100 * edge // _DEPTH_BINS}%" for edge in range(_DEPTH_BINS + 1)])
-    axis.set_xlabel("Depth of the needle, from the prompt's start")
-    axis.invert_yaxis()
-    axis.tick_params(length=0)
-    axis.spines[:].set_visible(False)
     return figure
 
 

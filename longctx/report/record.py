@@ -9,6 +9,7 @@ from longctx.store.verdict import Verdict
 @dataclass(frozen=True)
 class StageRecord:
     name: str
+    """As people are shown it."""
     state: str
     verdict: Verdict | None = None
     search: dict[str, Any] | None = None

@@ -1,6 +1,6 @@
 """From what was typed, and what the folder remembers, to one recipe."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,14 +9,15 @@ from longctx import files
 from longctx.config import recipes, tables
 from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
+from longctx.config.stage import Stage
 from longctx.config.tables import Table
 from longctx.errors import LongctxError
-from longctx.store.folder import resolve_checkpoint
 from longctx.store.lineage import former_settings
+from longctx.store.outcome import resolve_checkpoint
 
 _PATH_KEYS = (
     "model.source", "model.tokenizer", "model.config_file", "data.source", "finetune.data", "finetune.chat_template",
-    "data.more", "init_factors", "gate.suite",
+    "data.more", "init_factors", "gate.suite", "gate.questions.file",
 )  # fmt: skip
 _NEED_A_MODEL = ("adopt", "distil")
 
@@ -35,15 +36,21 @@ def _anchored(table: Table) -> Table:
     return recipes.apply_overrides(table, found)
 
 
+def _without_narrower(earlier: Table, typed: Table) -> Table:
+    """A key that is typed for every extension replaces one that was typed earlier for a single target."""
+    general = tables.flatten(typed)
+    flat = tables.flatten(earlier)
+    stale = [key for key in flat if key.startswith("extend.at.") and f"extend.{key.split('.', 3)[-1]}" in general]
+    return recipes.apply_overrides({}, {key: flat[key] for key in flat if key not in stale}) if stale else earlier
+
+
 @dataclass(frozen=True)
 class Request:
-    """Three layers of settings. Each is laid over the one before."""
+    """A recipe, and what the user has typed over it. A stage's plan goes between the two."""
 
     name: str
     table: Table
     """The recipe as it was read, so that a later release's bundled one does not change a stored run."""
-    planned: Table
-    """What longctx chose for this machine and budget. It is stored, so a resumed run makes the same steps."""
     overrides: Table
     recipe: Recipe
     typed: Table = field(default_factory=dict)
@@ -57,25 +64,35 @@ class Request:
         data: Data = None,
         overrides: Overrides = (),
         remembered: dict[str, Any] | None = None,
-        usual: str = "adopt",
+        usual: str | None = None,
     ) -> Self:
         """`usual` is the recipe for a pretrained model where none is named."""
         remembered = remembered or {}
-        name = str(recipe or remembered.get("recipe") or (usual if model else "cpu"))
+        name = str(recipe or remembered.get("recipe") or ((usual or "adopt") if model else "cpu"))
         kept = name == remembered.get("recipe") and (recipe is None or name in tables.bundled_names("stages"))
         table = remembered["table"] if kept else _anchored(recipes.read_recipe(name))
-        planned = remembered.get("planned", {}) if name == remembered.get("recipe") else {}
         given = recipes.data_table(data) | ({} if model is None else {"model": {"source": str(model)}})
         typed = _anchored(recipes.apply_overrides(given, overrides))
-        changes = tables.merge(remembered.get("overrides", {}), typed)
-        checked = recipes.check_recipe(tables.merge(tables.merge(table, planned), changes))
+        changes = tables.merge(_without_narrower(remembered.get("overrides", {}), typed), typed)
+        checked = recipes.check_recipe(tables.merge(table, changes))
         new = typed if kept or remembered else tables.merge(table, typed)
         recipes.refuse_unread(checked, new)
-        return cls(name, table, planned, changes, checked, typed)
+        return cls(name, table, changes, checked, typed)
 
-    def with_plan(self, planned: Overrides) -> Self:
-        record = self.to_record() | {"planned": recipes.apply_overrides({}, planned)}
-        return replace(self.build(remembered=record), typed=self.typed)
+    def resolved(self, plans: Mapping[Stage, Table]) -> Recipe:
+        """The recipe under these stages' plans. What the user typed wins over them."""
+        typed = tables.flatten(self.overrides)
+        keys = {
+            stage.spellings(key)[0]: value
+            for stage, plan in plans.items()
+            for key, value in plan.get("keys", {}).items()
+            if not any(each in typed for rival in tables.rivals(key) for each in stage.spellings(rival))
+        }
+        return (
+            recipes.check_recipe(tables.merge(recipes.apply_overrides(self.table, keys), self.overrides))
+            if keys
+            else self.recipe
+        )
 
     def with_override(self, change: Overrides) -> Self:
         return replace(self.build(overrides=change, remembered=self.to_record()), typed=self.typed)
@@ -95,7 +112,7 @@ class Request:
         return self.with_override(dict.fromkeys(keys, "plain"))
 
     def to_record(self) -> dict[str, Any]:
-        return {"recipe": self.name, "table": self.table, "planned": self.planned, "overrides": self.overrides}
+        return {"recipe": self.name, "table": self.table, "overrides": self.overrides}
 
     def model_source(self) -> str | None:
         if self.recipe.model.source is None and self.name in _NEED_A_MODEL:

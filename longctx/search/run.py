@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from longctx.config.sections.search import SearchSettings
 from longctx.errors import LongctxError
@@ -46,6 +46,14 @@ class Problem:
     floors: Sequence[float] = (1,)
     ceilings: Sequence[float] = (math.inf,)
     portable: PortableSpace | None = None
+
+    @classmethod
+    def like(cls, settings: SearchSettings, refines: bool) -> Self:
+        """A problem with as many seeds and baselines as these settings will have, for counting its work beforehand."""
+        seeds, baselines = (3, 1) if settings.space == "ramp" else (13, 4)
+        one, steps = RopeFactors.identity(1), 2 * settings.gradient_steps * refines
+        counts = (settings.select_windows, settings.report_windows, 0, settings.polish_steps or 0, steps)
+        return cls(1, 1, dict.fromkeys(map(str, range(baselines)), one), [one] * seeds, *counts)
 
     @property
     def bounds(self) -> Bounds:

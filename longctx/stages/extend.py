@@ -4,7 +4,7 @@ from longctx.data.corpus import Corpus
 from longctx.model.spec import geometry_of
 from longctx.phases import gating, objectives, searching
 from longctx.phases.base import Base, check_extension
-from longctx.phases.context import StageContext
+from longctx.phases.context import StageContext, Trained
 from longctx.rope import baselines
 from longctx.rope.factors import RopeFactors
 from longctx.rope.portable import portable_start
@@ -46,8 +46,12 @@ def run(ctx: StageContext, parent: Checkpoint) -> Verdict:
     settings, target = ctx.settings, ctx.stage.target
     if not ctx.has_checkpoint:
         factors = find_factors(ctx, parent)
-        model = objectives.chosen(ctx).train(ctx, parent, factors, target) if settings.finetune else parent.weights()
+        trained = (
+            objectives.chosen(ctx).train(ctx, parent, factors, target)
+            if settings.finetune
+            else Trained(parent.weights())
+        )
         retrieval = settings.finetune and settings.train.plants_needles
-        ctx.save(model, ctx.manifest(parent, retrieval, window=target, factors=factors, short_factors=None))
-        del model
+        ctx.save(trained, ctx.manifest(parent, retrieval, window=target, factors=factors, short_factors=None))
+        del trained
     return gating.gate(ctx, trained_on=settings.train.kind(target) if settings.finetune else None)

@@ -15,7 +15,7 @@ from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.phases import gating, training
 from longctx.phases.base import Base
-from longctx.phases.context import StageContext
+from longctx.phases.context import StageContext, Trained
 from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.verdict import Verdict
@@ -71,6 +71,6 @@ def run(ctx: StageContext, parent: Checkpoint) -> Verdict:
     if not ctx.has_checkpoint:
         model = training.fit(ctx, lambda: training.start_from(ctx, parent), mixture, before.factors, held_out)
         # The short set was searched for the weights as they were, so it is not carried over.
-        ctx.save(model, ctx.manifest(parent, mixture.short_share < 1, short_factors=None))
+        ctx.save(Trained(model), ctx.manifest(parent, mixture.short_share < 1, short_factors=None))
         del model
     return gating.gate(ctx, trained_on=mixture.window_kind)

@@ -7,7 +7,7 @@ from longctx.data.mixture import Mixture
 from longctx.errors import LongctxError
 from longctx.phases import gating, training
 from longctx.phases.base import Base
-from longctx.phases.context import StageContext
+from longctx.phases.context import StageContext, Trained
 from longctx.rope.geometry import rescaled_parameters
 from longctx.store.verdict import Verdict
 
@@ -41,7 +41,7 @@ def run(ctx: StageContext, base: Base) -> Verdict:
             manifest = ctx.manifest(base.adopted, retrieval, window=base.window, base_window=base.original_window)
         else:
             manifest = replace(base.manifest, trained_on_retrieval=retrieval, settings=ctx.stage.inputs(recipe))
-        ctx.save(model, manifest)
+        ctx.save(Trained(model), manifest)
         del model
     # Gates block only what longctx itself produced, and a model without RoPE is a baseline.
     produced = bool(mixture or recipe.model.drop_layers or recipe.model.kv_heads)

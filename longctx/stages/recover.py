@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from longctx.data.corpus import Corpus
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
+from longctx.evals.result import Result
 from longctx.model.language import LanguageModel
 from longctx.model.spec import geometry_of
 from longctx.phases import gating, objectives, searching
@@ -19,6 +20,8 @@ from longctx.rope.factors import RopeFactors
 from longctx.runtime import devices
 from longctx.search.fitness import SearchWindows
 from longctx.store.checkpoint import Checkpoint
+from longctx.store.figures import Figure
+from longctx.store.result_cache import ResultCache
 from longctx.store.verdict import Verdict
 
 
@@ -60,31 +63,37 @@ def _short_perplexity(ctx: StageContext, checkpoint: Checkpoint, factors: RopeFa
     return float(measure_perplexity(model, _test_windows(ctx, length), length)["perplexity"])
 
 
-def _perplexity_check(ctx: StageContext, parent: Checkpoint) -> gating.PerplexityCheck:
-    after = ctx.checkpoint
+def _recovery(ctx: StageContext, parent: Checkpoint, cache: ResultCache) -> Result:
+    """Short-input perplexity of the base, and before and after this stage under each set of factors."""
+    after, most = ctx.checkpoint, ctx.settings.max_perplexity_ratio
     long, short = after.manifest.factors, after.manifest.short_factors or after.manifest.factors
-    subjects = {
+    models = {
         "base": (ctx.base, None),
         "before_long": (parent, long),
         "before_short": (parent, short),
         "after_long": (after, long),
         "after_short": (after, short),
     }
-
-    def judge(measured: dict[str, float]) -> list[str]:
-        ratio, most = measured["after_long"] / measured["base"], ctx.settings.max_perplexity_ratio
-        return [] if ratio <= most else [f"short-input perplexity is {ratio:.3f} times the base's, above {most:g}"]
-
-    return {name: functools.partial(_short_perplexity, ctx, *subject) for name, subject in subjects.items()}, judge
+    key = ["recovery", after.digest, parent.digest, ctx.splits.test.fingerprint, ctx.settings.perplexity_windows]
+    found = {
+        name: cache.get([*key, name], functools.partial(_short_perplexity, ctx, *model))
+        for name, model in models.items()
+    }
+    ratio = found["after_long"] / found["base"]
+    figure = Figure(
+        "Short-input perplexity", f"{ratio - 1:+.1%}", "", "+0.0%", f"{most - 1:+.1%} or less", ratio <= most
+    )
+    failure = f"short-input perplexity is {ratio:.3f} times the base's, above {most:g}"
+    return Result("recovery", [found], [figure], [failure] * (ratio > most))
 
 
 def run(ctx: StageContext, parent: Checkpoint) -> Verdict:
     settings, long = ctx.settings, parent.manifest.factors
     assert long is not None
     if not ctx.has_checkpoint:
-        model = objectives.chosen(ctx).train(ctx, parent, long, parent.manifest.window)
-        short = _short_set(ctx, model, parent, long) if settings.short_set else None
-        ctx.save(model, ctx.manifest(parent, settings.train.plants_needles, short_factors=short))
-        del model
-    perplexities = _perplexity_check(ctx, parent) if settings.perplexity_windows else None
-    return gating.gate(ctx, trained_on=settings.train.kind(parent.manifest.window), perplexities=perplexities)
+        trained = objectives.chosen(ctx).train(ctx, parent, long, parent.manifest.window)
+        short = _short_set(ctx, trained.model, parent, long) if settings.short_set else None
+        ctx.save(trained, ctx.manifest(parent, settings.train.plants_needles, short_factors=short))
+        del trained
+    extras = [functools.partial(_recovery, ctx, parent)] * bool(settings.perplexity_windows)
+    return gating.gate(ctx, trained_on=settings.train.kind(parent.manifest.window), extras=extras)

@@ -4,12 +4,13 @@ import functools
 import math
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx import files
@@ -69,7 +70,7 @@ def _damaged(folder: Path, expected: tuple[tuple[str, str], ...], _stamps: tuple
 
 def _verify(folder: Path, manifest: Manifest) -> None:
     """Weights are hashed once in a process, unless they change on disk."""
-    stamps = tuple((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(folder.iterdir()))
+    stamps = tuple((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(folder.rglob("*")))
     if broken := _damaged(folder, tuple(manifest.files.items()), stamps):
         raise LongctxError(
             f"Checkpoint {folder} is damaged: {', '.join(broken)} is missing or has changed. Restore it from a copy "
@@ -172,6 +173,7 @@ def save_checkpoint(
     tokenizer: PreTrainedTokenizerBase,
     manifest: Manifest,
     extras: Sequence[Path] = (),
+    tensors: Mapping[str, dict[str, torch.Tensor]] = {},
 ) -> None:
     """`model.config` states the base's RoPE; the saved config has the factors composed in."""
     with files.atomic(folder) as partial, build.explained(f"write {folder}"):
@@ -182,6 +184,9 @@ def save_checkpoint(
         copy_side_files(tokenizer.name_or_path, manifest.parent, partial)
         if manifest.factors:
             rope.scaled_config(model.config, manifest.window, manifest.factors).save_pretrained(partial)
+        for name, content in tensors.items():
+            (partial / name).parent.mkdir(exist_ok=True)
+            save_file(content, partial / name)
         record = asdict(manifest) | {
             "base_positions": rope.position_settings(model.config),
             "files": files.inventory(partial),

@@ -3,14 +3,14 @@
 import itertools
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from longctx import files
-from longctx.config.stage import PRETRAIN, Stage
+from longctx.config import tables
+from longctx.config.stage import Stage
 from longctx.errors import LongctxError
-from longctx.runtime import console
 from longctx.store.lineage import SETTINGS, Origin
 from longctx.store.locks import is_locked
 from longctx.store.verdict import VERDICT, Verdict
@@ -35,6 +35,12 @@ class StageStatus:
     state: State
     checkpoint: Path | None
     verdict: Verdict | None
+    adopted: bool = field(default=False, repr=False)
+    """The run starts from a pretrained model."""
+
+    @property
+    def label(self) -> str:
+        return self.stage.label(pretrains=not self.adopted)
 
     @property
     def stage(self) -> Stage:
@@ -112,9 +118,14 @@ class RunFolder:
 
     def status(self) -> list[StageStatus]:
         if not (remembered := self.remembered()):
-            raise LongctxError(f"No run in {self.path}. Start one with: longctx run --run-dir {self.path}")
+            raise LongctxError(
+                f"No run in {self.path}. Start one with: longctx run --run-dir {files.shell_word(self.path)}"
+            )
         stages = sorted({*filter(None, map(Stage.named, remembered["stages"])), *self.started()})
-        return [self.status_of(each, each.name == remembered["current"] and is_locked(self.path)) for each in stages]
+        model = tables.merge(remembered["table"], remembered["overrides"]).get("model", {})
+        adopted = bool(model.get("source")) and not model.get("continue_pretraining")
+        found = (self.status_of(each, each.name == remembered["current"] and is_locked(self.path)) for each in stages)
+        return [replace(each, adopted=adopted) for each in found]
 
     def parent_of(self, stage: Stage) -> StageStatus | None:
         """The last usable stage before this one. For an extension, that is the longest one below its target."""
@@ -146,31 +157,3 @@ class RunFolder:
 def run_status(run_dir: str | Path = DEFAULT_RUN_DIR) -> list[StageStatus]:
     """Each stage of a run, in order."""
     return RunFolder(files.user_path(run_dir)).status()
-
-
-def _result_of(run: Path) -> StageStatus:
-    """The last stage of the lineage. What comes after it must not make an earlier model pass for the run's result."""
-    stages = run_status(run)
-    last = next((each for each in reversed(stages) if each.usable), None)
-    if last is None:
-        raise LongctxError(f"No stage of {run} has passed. Name a stage's checkpoint, or finish the run.")
-    for later in (each for each in stages[stages.index(last) + 1 :] if each.state != "pending"):
-        if later.state == "failed":
-            raise LongctxError(
-                f"{later.name} failed its gate, so {run} has no result. To use that model anyway, name "
-                f"{later.checkpoint}. The last one that passed is {last.checkpoint}."
-            )
-        if last.stage == PRETRAIN:
-            raise LongctxError(
-                f"{later.name} is {later.state}, so {run} holds only its base. Finish it, or name {last.checkpoint}."
-            )
-        console.say(f"{later.name} is {later.state}, so {run} means {last.name}.")
-    return last
-
-
-def resolve_checkpoint(source: str | Path) -> str:
-    """A run folder means its last passed stage, and a stage's folder its checkpoint."""
-    path = files.user_path(source)
-    if (path / RUN).exists():
-        return str(_result_of(path).checkpoint)
-    return str(path / CHECKPOINT if (path / SETTINGS).exists() else path if path.exists() else source)

@@ -62,11 +62,13 @@ class Origin:
     """The fingerprints of its text, in the order of `ROLES`."""
     tracker_id: str
     settings: Table
+    plan: Table | None = None
+    """What a budget chose for it. None in a stage that an earlier release began."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         record = files.read_record(folder / SETTINGS, _REMEDY)
-        return cls(**{field.name: record[field.name] for field in fields(cls)})
+        return cls(**{field.name: record[field.name] for field in fields(cls) if field.name in record})
 
     def write(self, folder: Path, stage: Stage) -> None:
         files.write_record(folder / SETTINGS, {**asdict(self), "phases": self.digests(stage)})

@@ -1,17 +1,19 @@
 """A gate's result. What was not run has not passed."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from longctx import files
 from longctx.errors import LongctxError
+from longctx.store.figures import Figure, between, meanings, score
 
 VERDICT = "verdict.json"
 _REMEDY = "Move it away and the gate is run again."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Verdict:
     stage: str
     checkpoint_digest: str
@@ -21,7 +23,7 @@ class Verdict:
     haystack: str
     min_accuracy: float
     results: list[dict[str, Any]]
-    """For each length: `length`, `trials`, `correct`, `accuracy` and `interval`."""
+    """For each length: `length`, `trials`, `correct`, `accuracy` and `interval`. An extension's has `base`."""
     control: dict[str, Any]
     trials: list[dict[str, Any]]
     failures: list[str]
@@ -43,12 +45,30 @@ class Verdict:
     def passed(self) -> bool:
         return bool(self.results) and not (self.gated and self.failures)
 
+    def __repr__(self) -> str:
+        return f"Verdict({self.stage} {self.outcome}: {self.summary()}; failures={self.failures})"
+
     def summary(self) -> str:
         return "; ".join(f"{self.suite} {r['correct']}/{r['trials']} at {r['length']:,}" for r in self.results)
 
     def figures(self) -> list[dict[str, str]]:
         """The `label`, `text` and `interval` of each figure of the measurements."""
         return [figure for result in self.measurements for figure in result["figures"]]
+
+    def rows(self) -> list[Figure]:
+        """Every figure of the gate, with the suite's last."""
+        found = [Figure(**figure) for figure in self.figures()]
+        for row in self.results:
+            limit = f"{math.ceil(self.min_accuracy * row['trials'] - 1e-9)} or more" if self.gated else ""
+            passed = row["accuracy"] >= self.min_accuracy if self.gated else None
+            label, base = f"{self.suite.capitalize()} at {row['length']:,}", score(row["base"]) if "base" in row else ""
+            found.append(Figure(label, score(row), between(row["interval"], ".0%"), base, limit, passed))
+        if self.control["correct"]:
+            found.append(Figure("  answered without the needle", score(self.control), limit="0", passed=False))
+        return found
+
+    def meanings(self) -> list[str]:
+        return meanings([*(result["name"] for result in self.measurements), self.suite])
 
     @property
     def outcome(self) -> str:

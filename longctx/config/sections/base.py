@@ -32,3 +32,13 @@ class StageSettings(Settings):
     def ignores(self, key: str) -> bool:
         table, _, rest = key.partition(".")
         return key in self.UNREAD or (table == "train" and getattr(self, table).ignores(rest))
+
+    def idle(self, key: str) -> str | None:
+        """Why one of its keys does nothing under the others, if so."""
+        table, _, rest = key.partition(".")
+        if table == "search" and hasattr(self, table):
+            return getattr(self, table).idle(rest)
+        measurement, _, name = rest.partition(".")
+        if table == "gate" and name not in ("", "enabled") and not getattr(getattr(self, table), measurement).enabled:
+            return f"gate.{measurement}.enabled is false"
+        return None

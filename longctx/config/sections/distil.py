@@ -12,22 +12,24 @@ class DistilSettings(Settings):
     """Named facts in a recall drill. With 0 there are no drills."""
     drill_weight: Weight = 0.007
     """The weight of an answer's loss, beside the attention transfer."""
+    sequel_weight: Weight = 0.03
+    """The weight of the KL divergence from the teacher on a far passage's sequel."""
     drill_from: Fraction = 0.17
-    """Drills leave this share of the layers, the lowest ones, alone."""
+    """Drills and sequels leave this share of the layers, the lowest ones, alone."""
     long_weight: Weight = 1.0
     """The weight of attention transfer beyond the base's window, beside that within it."""
     chat_weight: Weight = 4.0
     """The weight of attention transfer on a chat model's own answers."""
     far_share: Annotated[float, Field(gt=0, le=1)] = 0.06
-    """The share of their weight that the teacher gives to keys beyond its window."""
+    """The teacher's total weight for unrelated far text: this share of three windows, at any target."""
     round_steps: Positive = 60
     """About this many steps use the same recorded rows."""
     text_rows: Annotated[int, Field(gt=0, le=1024)] = 18
     """Rows of text that a round records."""
     drill_rows: Annotated[int, Field(gt=0, le=1024)] = 6
-    """Backdrops that a round records. Each step plants new facts in one."""
+    """Haystacks that a round records. Each step plants new facts in one."""
     code_share: Share = 0.35
-    """The share of rows that are code, from Python's standard library."""
+    """The share of passages that are code, from Python's standard library."""
     sample_share: Share = 0.3
     """The share that the base wrote itself. A chat model, which answers built-in prompts, gets twice this."""
     sample_rows: Whole = 96

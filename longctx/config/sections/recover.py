@@ -30,3 +30,10 @@ class RecoverSettings(StageSettings):
     @property
     def wanted(self) -> bool:
         return self.enabled
+
+    def idle(self, key: str) -> str | None:
+        if key == "max_perplexity_ratio" and not self.perplexity_windows:
+            return "recover.perplexity_windows is 0; the limit is recover.gate.drift.max_perplexity_ratio"
+        if key.startswith("search.") and not self.short_set:
+            return "recover.short_set is false"
+        return super().idle(key)

@@ -7,6 +7,8 @@ from pydantic import Field
 from longctx.config.sections.base import Positive, Weight, Whole
 from longctx.config.sections.windows import WindowSettings
 
+_MEMETIC_ONLY = ("elites", "gradient_steps", "step_size", "calm_above", "polish_steps", "racing", "patience")
+
 
 class SearchSettings(WindowSettings):
     strategy: Literal["memetic", "genetic"] = "memetic"
@@ -75,3 +77,9 @@ class SearchSettings(WindowSettings):
         usual = (32, 16, 16) if self.strategy == "genetic" else (4, 2, 1)
         parents, mutations, crossovers = (u if g is None else g for g, u in zip(given, usual, strict=True))
         return parents, mutations, crossovers
+
+    def idle(self, key: str) -> str | None:
+        if self.space == "YaRN" and key not in ("space", "portable"):
+            return "search.space is YaRN"
+        other = _MEMETIC_ONLY if self.strategy == "genetic" else ("population",)
+        return f"the search's strategy is {self.strategy}" if key in other else None

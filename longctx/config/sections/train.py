@@ -96,6 +96,16 @@ class TrainSettings(WindowSettings):
     def plants_needles(self) -> bool:
         return bool(self.needle_share or self.short_needle_share)
 
+    def row_tokens(self, base_window: int, target: int | None) -> int:
+        """The longest row of next-token training."""
+        short = max(self.lengths or (base_window,)) * self.carry_windows
+        return max(self.real_tokens(target), short if self.short_share else 0) if target else short
+
+    def step_count(self, row_tokens: int, epoch_tokens: int = 0) -> float:
+        """The steps of the budget, in whichever unit it is given."""
+        tokens = self.tokens or (self.epochs or 0) * epoch_tokens
+        return tokens / (row_tokens * self.batch_rows) if tokens else self.steps or USUAL_STEPS
+
     def ignores(self, key: str) -> bool:
         return key in _NEXT_TOKEN_ONLY if self.objective == "distil" else key.startswith("distil.")
 

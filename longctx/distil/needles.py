@@ -1,4 +1,4 @@
-"""Recall drills: named facts to hide in text, and a question on each.
+"""The needles of a recall drill: named facts to hide in text, and a question on each.
 
 The wordings are put together from parts, so that a model learns to look a fact up and not one sentence. None of them
 shares a phrase or a name with a suite in `eval/`; a test holds that.
@@ -42,14 +42,14 @@ QUESTIONS = (
 )
 LEAD_INS = ("", "", "", "As stated earlier: ", "To repeat: ", "From memory: ", "\nChecking once more. ")
 _ASKED = 0.3
-"""The share of drills with a question before the reply. The others have a lead-in, which their branches share."""
+"""The share of drills that have a question before the reply. The others have a lead-in, which their branches share."""
 _PARAPHRASED = 0.15
 _SYLLABLES = [c + v for c in "bdfgklmnprstvz" for v in "aeiou"]
 _FEWEST_WORDS = 200
 
 
 @dataclass(frozen=True)
-class Drill:
+class Needle:
     fact: str
     question: str
     lead: str
@@ -62,7 +62,7 @@ def _pick(rng: np.random.Generator, items: "list[str] | tuple[str, ...] | str") 
     return items[rng.integers(len(items))]
 
 
-class Drills:
+class NeedleWriter:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, reserved: Iterable[str] = ()) -> None:
         """Names are the tokenizer's own words, but for the `reserved` ones."""
         taken = {word.lower() for word in reserved}
@@ -100,7 +100,7 @@ class Drills:
         ]
         return kinds[rng.integers(len(kinds))]
 
-    def draw(self, rng: np.random.Generator, count: int) -> list[Drill]:
+    def draw(self, rng: np.random.Generator, count: int) -> list[Needle]:
         """Facts of one kind and in one wording, so that only the name tells them apart."""
         name, value = self._names(rng), self._values(rng)
         attribute, statement = _pick(rng, ATTRIBUTES), _pick(rng, STATEMENTS)
@@ -110,6 +110,6 @@ class Drills:
         texts = (statement, question, lead, " {value}" + end)
         values = {name(): value() for _ in range(count)}
         return [
-            Drill(*(text.format(name=key, attribute=attribute, value=each) for text in texts))
+            Needle(*(text.format(name=key, attribute=attribute, value=each) for text in texts))
             for key, each in values.items()
         ]

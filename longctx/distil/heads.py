@@ -1,4 +1,4 @@
-"""One attention module's way from its projections to its queries and keys, so that it can be replayed from them."""
+"""How an attention module turns its projections into queries and keys, so that it can be replayed from a cache."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from longctx.model.attention import AttentionInputs, Unsupported
 
 Pairing = Literal["halves", "neighbours", "none"]
-Angles = tuple[Tensor, Tensor]
 
 
 def attention_of(layer: nn.Module) -> Any:
@@ -25,8 +24,8 @@ def linear_layers(attention: nn.Module) -> dict[str, nn.Linear]:
 
 
 @dataclass(frozen=True)
-class Part:
-    """The queries or the keys."""
+class Projection:
+    """Where a layer's queries, or its keys, come from."""
 
     projection: str
     heads: slice
@@ -46,17 +45,29 @@ class Part:
         return self.norm(by_token.flatten(1) if over_all_heads else by_token).view(by_token.shape).transpose(0, 1)
 
 
-def apply_rope(x: Tensor, angles: Angles, pairing: Pairing) -> Tensor:
-    """`angles` are the cosines and sines, each [tokens, pairs]."""
+def interleaved(x: Tensor, pairs: int, pairing: Pairing) -> Tensor:
+    """Reorder a head's width so that each rotary pair is two neighbours. That leaves every dot product as it is."""
+    if pairing != "halves":
+        return x
+    first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+    return _joined(torch.complex(first, second), rest)
+
+
+def _joined(rotary: Tensor, rest: Tensor) -> Tensor:
+    both = torch.view_as_real(rotary).flatten(-2)
+    return torch.cat([both, rest], -1) if rest.shape[-1] else both
+
+
+def apply_rope(x: Tensor, rotations: Tensor, pairing: Pairing) -> Tensor:
+    """Rotate [heads, tokens, width] by complex [tokens, pairs]. The result is `interleaved`."""
     if pairing == "none":
         return x
-    (cos, sin), pairs = angles, angles[0].shape[-1]
+    pairs = rotations.shape[-1]
     if pairing == "halves":
         first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
-    first, second = x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
-    both = torch.stack([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2)
-    return torch.cat([both, x[..., 2 * pairs :]], -1)
+    else:
+        first, second, rest = x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2], x[..., 2 * pairs :]
+    return _joined(torch.complex(first, second) * rotations, rest)
 
 
 def _places(names: list[str], queries: int, keys: int) -> Iterator[tuple[tuple[str, slice], tuple[str, slice]]]:
@@ -70,51 +81,53 @@ def _places(names: list[str], queries: int, keys: int) -> Iterator[tuple[tuple[s
 @dataclass(frozen=True)
 class Heads:
     attention: Any
-    queries: Part
-    keys: Part
+    queries: Projection
+    keys: Projection
     pairing: Pairing
     scale: float
     counts: tuple[int, int]
-    """The heads of queries and of keys."""
+    """The numbers of query heads and of key heads."""
 
     @classmethod
-    def found(cls, attention: Any, projected: dict[str, Tensor], seen: AttentionInputs, angles: Angles) -> Self:
+    def found(cls, attention: Any, projected: dict[str, Tensor], inputs: AttentionInputs, rotations: Tensor) -> Self:
         """Try each usual way, and keep the one that gives what the module itself gave."""
-        counts, width = (seen.query.shape[1], seen.key.shape[1]), seen.query.shape[-1]
+        counts, width = (inputs.query.shape[1], inputs.key.shape[1]), inputs.query.shape[-1]
         norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
         norms = [norm if getattr(norm, "weight", None) is not None else None for norm in norms]
         names = [name for name, output in projected.items() if name[0] in "qk" and output.shape[-1] % width == 0]
         errors: dict[float, Self] = {}
         pairings: tuple[Pairing, ...] = ("halves", "neighbours", "none")
         for places, pairing in itertools.product(_places(names, *counts), pairings):
-            parts = [Part(name, heads, width, norm) for (name, heads), norm in zip(places, norms, strict=True)]
+            parts = [Projection(name, heads, width, norm) for (name, heads), norm in zip(places, norms, strict=True)]
             raw = [part.of(projected[part.projection]).float() for part in parts]
             if tuple(map(len, raw)) == counts:
                 ours = torch.cat(
-                    [apply_rope(part.normed(x), angles, pairing) for part, x in zip(parts, raw, strict=True)]
+                    [apply_rope(part.normed(x), rotations, pairing) for part, x in zip(parts, raw, strict=True)]
                 )
-                theirs = torch.cat([seen.query[0], seen.key[0]]).float()
+                theirs = interleaved(torch.cat([inputs.query[0], inputs.key[0]]).float(), rotations.shape[-1], pairing)
                 errors[float((ours - theirs).norm() / theirs.norm())] = cls(
-                    attention, parts[0], parts[1], pairing, seen.scale, counts
+                    attention, parts[0], parts[1], pairing, inputs.scale, counts
                 )
-        if not min(errors, default=1) < 0.02 or seen.value.shape[-1] != width:
+        if not min(errors, default=1) < 0.02 or inputs.value.shape[-1] != width:
             raise Unsupported("its queries and keys are more than a projection, a norm and RoPE")
         return errors[min(errors)]
 
     def without_modules(self) -> Self:
-        """Enough to merge by, and it keeps no model alive."""
+        """A copy that is enough to merge adapters by, and keeps no model alive."""
         return replace(
             self, attention=None, queries=replace(self.queries, norm=None), keys=replace(self.keys, norm=None)
         )
 
-    def ready(self, part: Part, x: Tensor, angles: Angles) -> Tensor:
-        return apply_rope(part.normed(x), angles, self.pairing)
+    def rotated(self, part: Projection, x: Tensor, rotations: Tensor, adapter: Tensor | None = None) -> Tensor:
+        """Take cached [heads, tokens, width] through any adapter, the head's norm and RoPE."""
+        with torch.autocast(x.device.type, enabled=False):
+            return apply_rope(
+                part.normed(x.float() if adapter is None else x.float() @ adapter), rotations, self.pairing
+            )
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-        """From ready [heads, tokens, width] to the heads' outputs. A group's heads share one product with its keys."""
-        groups = len(query) // len(key)
+        """The heads' outputs, from rotated [heads, tokens, width] and a [queries, keys] bias."""
         with torch.autocast(query.device.type, enabled=False):
-            logits = torch.baddbmm(
-                bias.repeat(groups, 1), query.reshape(len(key), -1, query.shape[-1]), key.mT, alpha=self.scale
-            )
-            return (logits.softmax(-1) @ value).view(query.shape)
+            grouped = query.reshape(len(key), -1, query.shape[-1])  # a group's heads share one product with its keys
+            logits = torch.baddbmm(bias.repeat(len(query) // len(key), 1), grouped, key.mT, alpha=self.scale)
+            return (logits.softmax(-1) @ value.float()).view(query.shape)

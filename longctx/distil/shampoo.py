@@ -1,4 +1,4 @@
-"""The optimizer of the head mixers: momentum, whitened by each head's inputs and by its gradients."""
+"""The adapters' optimizer: one-sided Shampoo (arXiv 1802.09568) with momentum, on whitened inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from longctx.model.mixers import Mixer
+from longctx.distil.adapters import QKAdapter
 
 _MOMENTUM, _MOMENTS = 0.7, 0.95
 _INPUT_DAMPING, _GRADIENT_DAMPING = 0.7, 0.05
@@ -15,7 +15,7 @@ _REFRESH_EVERY = 5
 
 
 def _inverse_root(moments: Tensor, damping: float) -> Tensor:
-    """For a batch of second moments, each scaled to a mean of 1 and damped."""
+    """The inverse square roots of a batch of second moments, each first scaled to a mean of 1 and damped."""
     scale = moments.diagonal(dim1=1, dim2=2).mean(-1)[:, None, None]
     unit = torch.eye(moments.shape[-1], device=moments.device)
     values, vectors = torch.linalg.eigh(torch.where(scale > 1e-30, moments / scale, unit) + damping * unit)
@@ -26,15 +26,15 @@ def input_whitening(moments: Tensor) -> Tensor:
     return _inverse_root(moments, _INPUT_DAMPING)
 
 
-class Preconditioned(torch.optim.Optimizer):
+class Shampoo(torch.optim.Optimizer):
     """A head's step has a root mean square singular value of about `lr`, whatever the size of its gradient.
 
     Slow rotary pairs are nearly collinear over any distance, so plain gradient steps crawl.
     """
 
-    def __init__(self, mixers: Sequence[Mixer], lr: float) -> None:
-        super().__init__([mixer.matrices for mixer in mixers], {"lr": lr})
-        self._mixers = mixers
+    def __init__(self, adapters: Sequence[QKAdapter], lr: float) -> None:
+        super().__init__([adapter.matrices for adapter in adapters], {"lr": lr})
+        self._adapters = adapters
 
     def _direction(self, state: dict[str, Any], gradient: Tensor) -> Tensor:
         if not state:
@@ -56,7 +56,7 @@ class Preconditioned(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for mixer in self._mixers:
-            if (gradient := mixer.matrices.grad) is not None:
-                direction = self._direction(self.state[mixer.matrices], mixer.whitening @ gradient)
-                mixer.matrices.sub_(mixer.whitening @ direction, alpha=self.param_groups[0]["lr"])
+        for adapter in self._adapters:
+            if (gradient := adapter.matrices.grad) is not None:
+                direction = self._direction(self.state[adapter.matrices], adapter.whitening @ gradient)
+                adapter.matrices.sub_(adapter.whitening @ direction, alpha=self.param_groups[0]["lr"])

@@ -1,4 +1,4 @@
-"""A drill as a row of tokens: facts planted in a backdrop of text, and a branch for each question."""
+"""A recall drill as a row of tokens: needles planted in a haystack, and a branch for each question."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,20 +8,20 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from longctx.batch import SHARED, Batch
-from longctx.data.drills import Drill
 from longctx.data.tokenizer import encode, encode_text
 from longctx.data.windows import SINK_TOKENS
+from longctx.distil.needles import Needle
 
 _FACT_AT_THE_START = 0.25
 _WHOLE_ANSWERS = 2
 _ANSWER_START = 3
-"""Tokens. They show which fact was found; the rest is plain copying, so only a few answers are scored whole."""
+"""This many first tokens show which fact was found; the rest is plain copying, so only a few answers are scored whole."""
 _LEAD_IN = 4
 """Tokens before a fact, and before the questions, that stay beside them however the row is stretched."""
 
 
 @dataclass(frozen=True)
-class Backdrop:
+class Haystack:
     head: np.ndarray
     """What comes before the text: any BOS, or a chat template's opening."""
     text: np.ndarray
@@ -30,11 +30,11 @@ class Backdrop:
 
 
 @dataclass(frozen=True)
-class Quiz:
+class RetrievalExample:
     row: Batch
     """Each question's branch goes on from the shared part's last position, and sees no other branch."""
-    backdrop: torch.Tensor
-    """True at the backdrop's tokens, which keep their order."""
+    in_haystack: torch.Tensor
+    """True at the haystack's tokens, which keep their order."""
 
 
 def _shared_start(questions: Sequence[np.ndarray]) -> int:
@@ -43,16 +43,20 @@ def _shared_start(questions: Sequence[np.ndarray]) -> int:
     return int(np.cumprod(np.all([each[:most] == questions[0][:most] for each in questions], 0)).sum())
 
 
-def set_quiz(
-    tokenizer: PreTrainedTokenizerBase, backdrop: Backdrop, drills: Sequence[Drill], most: int, rng: np.random.Generator
-) -> Quiz:
-    """With as many of the drills as fit in `most` tokens, and at least one."""
-    room, turn = most - len(backdrop.head) - len(backdrop.text), backdrop.turn
+def retrieval_example(
+    tokenizer: PreTrainedTokenizerBase,
+    haystack: Haystack,
+    needles: Sequence[Needle],
+    most: int,
+    rng: np.random.Generator,
+) -> RetrievalExample:
+    """Plant as many of the needles as fit in `most` tokens, and at least one."""
+    room, turn = most - len(haystack.head) - len(haystack.text), haystack.turn
     facts, questions, replies = list[np.ndarray](), list[np.ndarray](), list[np.ndarray]()
-    for drill in drills:
-        asking = f"\n{drill.question.rstrip() if turn else drill.question}{turn}{drill.lead}"
-        (fact,) = encode_text(tokenizer, [f" {drill.fact}"])
-        reply = encode(tokenizer, asking + drill.answer)
+    for needle in needles:
+        asking = f"\n{needle.question.rstrip() if turn else needle.question}{turn}{needle.lead}"
+        (fact,) = encode_text(tokenizer, [f" {needle.fact}"])
+        reply = encode(tokenizer, asking + needle.answer)
         room -= len(fact) + len(reply)
         if room < 0 and facts:
             break
@@ -60,24 +64,24 @@ def set_quiz(
         questions.append(encode(tokenizer, asking))
         replies.append(reply if len(replies) < _WHOLE_ANSWERS else reply[: len(questions[-1]) + _ANSWER_START])
 
-    first = int(not len(backdrop.head))  # heads park their attention on the row's first token, so that is no fact's
-    places = rng.integers(first, len(backdrop.text), len(facts))
+    first = int(not len(haystack.head))  # heads park their attention on the row's first token, so that is no fact's
+    places = rng.integers(first, len(haystack.text), len(facts))
     if rng.random() < _FACT_AT_THE_START:
         places[rng.integers(len(places))] = first
-    texts, common = np.split(backdrop.text, np.sort(places)), _shared_start(questions)
-    pieces = [(backdrop.head, True), (texts[0], True)]
+    texts, common = np.split(haystack.text, np.sort(places)), _shared_start(questions)
+    pieces = [(haystack.head, True), (texts[0], True)]
     for index, text in zip(np.argsort(places), texts[1:], strict=True):
         pieces += [(facts[index], False), (text, True)]
     pieces.append((questions[0][:common], False))
     shared = sum(len(ids) for ids, _ in pieces)
     pieces += [(reply[common:], False) for reply in replies]
 
-    given = np.concatenate([np.full(len(ids), is_backdrop) for ids, is_backdrop in pieces])
+    given = np.concatenate([np.full(len(ids), is_haystack) for ids, is_haystack in pieces])
     along = np.concatenate([np.arange(common, len(reply)) for reply in replies])
     branch = np.repeat(np.arange(len(replies)), [len(reply) - common for reply in replies])
     answer = np.append(np.zeros(shared, bool), along >= np.array(list(map(len, questions)))[branch])
     free = np.convolve(~given, np.ones(_LEAD_IN + 1))[_LEAD_IN:] == 0
-    free[: max(len(backdrop.head), SINK_TOKENS)] = False
+    free[: max(len(haystack.head), SINK_TOKENS)] = False
     columns = {
         "positions": np.append(np.arange(shared), along + shared - common),
         "documents": np.append(np.full(shared, SHARED), branch).astype(np.int32),
@@ -86,4 +90,6 @@ def set_quiz(
         "stands_in": free,
     }
     row = Batch.of(torch.from_numpy(np.concatenate([ids for ids, _ in pieces])))
-    return Quiz(replace(row, **{k: torch.from_numpy(v)[None] for k, v in columns.items()}), torch.from_numpy(given))
+    return RetrievalExample(
+        replace(row, **{k: torch.from_numpy(v)[None] for k, v in columns.items()}), torch.from_numpy(given)
+    )

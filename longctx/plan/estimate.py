@@ -14,10 +14,11 @@ from longctx.config import recipes, tables
 from longctx.config.schema import Recipe
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.stage import PRETRAIN, Stage
-from longctx.config.suites import load_suite
 from longctx.errors import LongctxError, is_out_of_memory
-from longctx.model.budget import Budget, Hardware, Phase
-from longctx.runner.request import Request
+from longctx.plan.budget import distils
+from longctx.plan.costs import Costs
+from longctx.plan.memory import Hardware, MemoryModel, PhaseEstimate
+from longctx.plan.pace import Pace
 from longctx.runtime import devices
 from longctx.runtime.devices import GIB
 
@@ -25,12 +26,19 @@ _SURELY_TOO_LARGE = 1.2
 _HOPELESS = 4
 
 
+def _duration(minutes: float) -> str:
+    if minutes < 120:
+        return f"{minutes:.0f} minutes"
+    length = f"{minutes / 60:.0f} hours" if minutes < 48 * 60 else f"{minutes / 60 / 24:,.0f} days"
+    return f"{length}. A shorter --target, fewer steps or fewer gate trials would shorten it"
+
+
 @dataclass(frozen=True)
 class Plan:
     """An estimate for one device. Memory is in GiB."""
 
     memory_gib: float
-    phases: list[tuple[str, Phase]]
+    phases: list[tuple[str, PhaseEstimate]]
     advice: list[str] = field(default_factory=list)
     savings: list[str] = field(default_factory=list)
     """Every `--set` that would lower the peak."""
@@ -41,6 +49,9 @@ class Plan:
     chosen: dict[str, Any] = field(default_factory=dict)
     """The settings by which the `distil` recipe fits itself to the device."""
     notes: list[str] = field(default_factory=list)
+    recipe: str = ""
+    steps: dict[str, int | None] = field(default_factory=dict)
+    """The steps of each stage that trains. None is a budget in tokens or epochs."""
 
     @property
     def peak_gib(self) -> float:
@@ -59,68 +70,78 @@ class Plan:
         worst = max(rows, key=lambda row: row["peak_gib"])
         summary = {"fits": self.fits, "peak_gib": worst["peak_gib"], "parts": worst["parts"], "advice": self.advice}
         summary |= {name: round(getattr(self, name), 3) for name in ("host_gib", "disk_gib", "minutes")}
-        summary |= {"chosen": self.chosen, "notes": self.notes}
+        summary |= {"chosen": self.chosen, "notes": self.notes, "recipe": self.recipe, "steps": self.steps}
         return summary | {"memory_gib": round(self.memory_gib, 2), "estimate": True, "stages": rows}
 
-    def describe(self) -> str:
+    def describe(self, time: bool = True) -> str:
         parts = list(self.phases[0][1].parts)
-        lines = [
+        lines = [f"Recipe: {self.recipe}"] * bool(self.recipe) + [
             f"{'Estimate, GiB':<23}" + "".join(f"{name:>{len(name) + 2}}" for name in [*parts, "  peak", "  TFLOP"])
         ]
+        adopted = any(phase.name == "save" for _, phase in self.phases)
         for stage, phase in self.phases:
+            stage = "base" if adopted and stage == PRETRAIN.name else stage
             cells = "".join(f"{phase.parts[name] / GIB:>{len(name) + 2}.2f}" for name in parts)
             lines.append(f"{stage + ' ' + phase.name:<23}{cells}{phase.peak / GIB:>8.2f}{phase.flops / 1e12:>9.3g}")
         verb = "fits" if self.fits else "does not fit"
         lines.append(f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.")
         lines.append(
-            f"It takes about {self.host_gib:.1f} GiB of host memory, {self.disk_gib:.1f} GiB of disk before any "
-            f"export, and {self.minutes:,.0f} minutes."
+            f"It takes about {self.host_gib:.1f} GiB of host memory, and {self.disk_gib:.1f} GiB of disk before any export."
+        )
+        lines += [f"It takes about {_duration(self.minutes)}."] * time
+        lines += [f"Steps: {', '.join(f'{stage} {count}' for stage, count in self.steps.items())}."] * any(
+            self.steps.values()
         )
         return "\n".join([*lines, *self.notes, *self.advice])
 
 
-def _trains(stage: Stage, recipe: Recipe) -> bool:
-    return recipe.model.pretrains if stage == PRETRAIN else getattr(stage.settings(recipe), "finetune", True)
+def _operations(recipe: Recipe, model: MemoryModel, window: int) -> Pace:
+    return Pace.in_operations(model.shape, model.inner_parameters, window, recipe.extend.train)
 
 
-def _phases(recipe: Recipe, budget: Budget, stages: Sequence[Stage], window: int) -> Iterator[tuple[str, Phase]]:
-    base_window = budget.base_window(recipe.model.window)
+def assumed_pace(recipe: Recipe, config: PreTrainedConfig, window: int, hardware: Hardware) -> Pace:
+    model = MemoryModel.of(config, recipe.runtime, hardware)
+    return _operations(recipe, model, window).at_rate(hardware.flops * hardware.shards)
+
+
+def _phases(
+    recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: int
+) -> Iterator[tuple[str, PhaseEstimate]]:
+    base_window = model.base_window(recipe.model.window)
+    costs = Costs(_operations(recipe, model, window), base_window)
     for stage in stages:
-        first = stage == PRETRAIN
-        length = stage.target or (base_window if first else window)
-        settings = stage.settings(recipe)
+        first, settings = stage == PRETRAIN, stage.settings(recipe)
+        length, span = stage.target or (base_window if first else window), stage.target or base_window
         if "search" in stage.phases and getattr(settings, "short_set", True):
-            yield stage.name, budget.search(settings.search, stage.target or base_window)
+            yield stage.name, replace(model.search(settings.search, span), flops=costs.search(settings.search, span))
         if first and not recipe.model.pretrains:
-            yield stage.name, budget.rewriting()
-        if _trains(stage, recipe):
-            span = None if first else length
-            yield stage.name, budget.training(settings.train, base_window, span, recipe.data.train_tokens)
-        gate = settings.gate
-        readings = max(gate.recall.texts * gate.recall.enabled, gate.far_loss.texts * gate.far_loss.enabled)
-        yield stage.name, budget.gate(length, (gate.trials or load_suite(gate.suite).trials_at(length)) + readings)
+            yield stage.name, model.rewriting()
+        if stage.trains(recipe):
+            train, target, epoch = settings.train, None if first else length, recipe.data.train_tokens
+            row = 3 * train.skip_tokens if distils(stage, recipe) else train.row_tokens(base_window, target)
+            flops = costs.training(train, train.step_count(row, epoch), target)
+            yield stage.name, replace(model.training(train, base_window, target, epoch), flops=flops)
+        yield stage.name, replace(model.gate(length), flops=costs.gate(settings.gate, length))
 
 
-def _plan(recipe: Recipe, budget: Budget, stages: Sequence[Stage], window: int) -> Plan:
-    budget = replace(budget, runtime=recipe.runtime)
-    hardware, phases = budget.hardware, list(_phases(recipe, budget, stages, window))
-    sizes: list[float] = [budget.stored_bytes]
+def _plan(recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: int) -> Plan:
+    model = replace(model, runtime=recipe.runtime)
+    hardware, phases = model.hardware, list(_phases(recipe, model, stages, window))
+    sizes: list[float] = [model.stored_bytes]
     for stage in stages:
-        sizes.append(budget.trained_bytes(stage.settings(recipe).train) if _trains(stage, recipe) else sizes[-1])
+        sizes.append(model.trained_bytes(stage.settings(recipe).train) if stage.trains(recipe) else sizes[-1])
     disk = sum(sizes[1:]) + sum(phase.disk for _, phase in phases)
-    host = max(budget.rewriting().host, *(phase.host if hardware.gpu else phase.peak for _, phase in phases))
-    minutes = recipe.minutes or sum(phase.flops for _, phase in phases) / hardware.flops / hardware.shards / 60
+    host = max(model.rewriting().host, *(phase.host if hardware.gpu else phase.peak for _, phase in phases))
+    minutes = sum(phase.flops for _, phase in phases) / hardware.flops / hardware.shards / 60
     plan = Plan(hardware.memory / GIB, phases, host_gib=host / GIB, disk_gib=disk / GIB, minutes=minutes)
     if not _distils(recipe, stages):
         return plan
-    trained = f"distil trains {budget.mixer_parameters():,} parameters that mix each head's queries and keys"
-    return replace(
-        plan, notes=[f"{trained}. The frozen weights are held in {budget.held_as}, and are the teacher too."]
-    )
+    trained = f"distil trains {model.adapter_parameters():,} parameters that mix each head's queries and keys"
+    return replace(plan, notes=[f"{trained}. The frozen weights are held in {model.held_as}, and are the teacher too."])
 
 
 def _distils(recipe: Recipe, stages: Sequence[Stage]) -> bool:
-    return any(_trains(stage, recipe) and stage.settings(recipe).train.objective == "distil" for stage in stages)
+    return any(distils(stage, recipe) for stage in stages)
 
 
 def _remedies(recipe: Recipe, stages: Sequence[Stage], hardware: Hardware) -> list[dict[str, Any]]:
@@ -162,11 +183,11 @@ def estimate(
 ) -> Plan:
     """The `fixed` keys are the user's own, and are never changed."""
     hardware = hardware or Hardware.here(recipe.runtime)
-    budget = Budget.of(config, recipe.runtime, hardware)
+    model = MemoryModel.of(config, recipe.runtime, hardware)
 
     def under(changes: Sequence[dict[str, Any]]) -> Plan:
         table = functools.reduce(recipes.apply_overrides, changes, recipe.model_dump(exclude_unset=True))
-        return _plan(tables.validate(Recipe, table, "Recipe"), budget, stages, window)
+        return _plan(tables.validate(Recipe, table, "Recipe"), model, stages, window)
 
     def total(plan: Plan) -> float:
         return sum(phase.peak for _, phase in plan.phases)
@@ -233,19 +254,10 @@ def refuse_unfit(plan: Plan, folder: Path) -> None:
             )
 
 
-def refuse_stray_targets(request: Request, known: Sequence[Stage]) -> None:
-    targets = [stage.target for stage in known if stage.target]
-    for at in request.typed.get("extend", {}).get("at", {}):
-        if int(at) not in targets:
-            raise LongctxError(
-                f"extend.at.{at} has no effect: the targets are {', '.join(map(str, targets)) or 'none'}."
-            )
-
-
 def refuse_oversized(config: PreTrainedConfig, runtime: RuntimeSettings, length: int, decoding: bool) -> None:
     """An evaluation far beyond the device is refused at once. On a CPU it would be killed without a word."""
-    budget = Budget.of(config, runtime, Hardware.here(runtime))
-    peak, memory = (budget.gate(length, 1) if decoding else budget.scoring(length)).peak, budget.hardware.memory
+    model = MemoryModel.of(config, runtime, Hardware.here(runtime))
+    peak, memory = (model.gate(length) if decoding else model.scoring(length)).peak, model.hardware.memory
     if peak > _SURELY_TOO_LARGE * memory:
         advice = "a shorter length" + (", or --set runtime.offload_cache=true" if decoding and devices.on_gpu() else "")
         raise LongctxError(

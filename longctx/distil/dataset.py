@@ -1,0 +1,98 @@
+"""The rows of text that `distil` learns from. Each is a function of the seed and its number."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from longctx.batch import Batch
+from longctx.config.sections.train import TrainSettings
+from longctx.data import chat
+from longctx.data.corpus import Corpus
+from longctx.data.passages import MOST_COPIED, copied_share
+from longctx.data.tokenizer import encode
+from longctx.data.windows import SINK_TOKENS
+from longctx.distil.needles import NeedleWriter
+from longctx.distil.retrieval import Haystack
+
+_SEQUEL, _BREAK, _HAYSTACK = 1 / 4, 1 / 16, 3 / 8
+"""As shares of a row: a sequel, the unrelated tokens just before it, and a drill's haystack."""
+_TRIES_FOR_A_SEQUEL = 4
+_REPEATED_HAYSTACK = 0.15
+_IN_CHAT = 0.5
+_GOLDEN = 0.618034
+
+
+@dataclass(frozen=True)
+class Row:
+    batch: Batch
+    """The tokens, at the positions where the base reads them."""
+    ending: int = 0
+    """If not 0, the row is a passage and then, after a gap, this many tokens: some unrelated ones, and the sequel."""
+    sequel: int = 0
+
+    @property
+    def holds_conversations(self) -> bool:
+        """True if the row is separate short texts, which stand for nothing longer."""
+        return bool(self.batch.documents.any())
+
+
+@dataclass(frozen=True)
+class DistillationData:
+    text: Corpus
+    code: Corpus
+    samples: np.ndarray
+    """[rows, tokens] that the base wrote itself."""
+    tokenizer: PreTrainedTokenizerBase
+    needles: NeedleWriter
+    settings: TrainSettings
+    seed: int
+    base_window: int
+    target: int
+
+    @property
+    def length(self) -> int:
+        return min(self.settings.skip_tokens, self.base_window)
+
+    def _cut(self, corpus: Corpus, count: int, rng: np.random.Generator) -> np.ndarray:
+        return corpus.ids(rng.integers(len(corpus) - count + 1) + np.arange(count))
+
+    def _own_text(self, rng: np.random.Generator) -> Row:
+        width = self.samples.shape[1]
+        texts = self.samples[rng.integers(len(self.samples), size=-(-self.length // width))]
+        row = Batch.of(torch.from_numpy(texts.reshape(-1)[: self.length]))
+        if self.tokenizer.chat_template:  # each is a conversation of its own
+            row = replace(row, documents=(row.positions // width).int() + 1, positions=row.positions % width)
+        return Row(row)
+
+    def passage_row(self, corpus: Corpus, rng: np.random.Generator) -> Row:
+        """A passage that its sequel does not merely copy, with the sequel a random way on in the base's window."""
+        head, sequel, other = self.text.start_tokens, *(max(1, int(s * self.length)) for s in (_SEQUEL, _BREAK))
+        for _ in range(_TRIES_FOR_A_SEQUEL):
+            ids = self._cut(corpus, self.length - len(head) - other, rng)
+            if copied_share(ids[:-sequel], ids[-sequel:]) <= MOST_COPIED:
+                break
+        unrelated = self._cut(self.code if rng.random() < 0.5 else self.text, other, rng)
+        row = Batch.of(torch.from_numpy(np.concatenate([head, ids[:-sequel], unrelated, ids[-sequel:]])))
+        row.positions[:, -other - sequel :] += int((self.base_window - self.length) * rng.uniform(0.1, 0.6))
+        return Row(row, other + sequel, sequel)
+
+    def row(self, number: int, passage: bool = False) -> Row:
+        """The base's own text, code and the user's text are interleaved, so even a few rows hold all three."""
+        shares, rng = self.settings.distil, np.random.default_rng([self.seed, 0, number])
+        own = shares.sample_share * (2 if self.tokenizer.chat_template else 1) if len(self.samples) else 0
+        if not passage and number * _GOLDEN % 1 < own:
+            return self._own_text(rng)
+        return self.passage_row(self.code if number * _GOLDEN**0.5 % 1 < shares.code_share else self.text, rng)
+
+    def haystack(self, number: int) -> Haystack:
+        rng, count = np.random.default_rng([self.seed, 1, number]), max(int(_HAYSTACK * self.length), 4 * SINK_TOKENS)
+        if rng.random() < _REPEATED_HAYSTACK:
+            text = np.resize(self._cut(self.text, min(count, int(rng.integers(8, 40))), rng), count)
+        else:
+            text = self._cut(self.code if rng.random() < self.settings.distil.code_share / 2 else self.text, count, rng)
+        if self.tokenizer.chat_template and rng.random() < _IN_CHAT:
+            before, after = chat.frame(self.tokenizer)
+            return Haystack(encode(self.tokenizer, before), text, after)
+        return Haystack(self.text.start_tokens, text, "")

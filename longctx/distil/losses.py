@@ -1,0 +1,108 @@
+"""The three losses. Each runs a sample's queries against the cached keys and values of its other tokens."""
+
+import copy
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from longctx.batch import Batch
+from longctx.distil.adapters import QKAdapters
+from longctx.distil.heads import interleaved
+from longctx.distil.qkv_cache import CachedRow, Geometry, QKVCache
+from longctx.distil.samples import AttentionSample
+from longctx.model.attention import AttentionArgs, AttentionInputs
+from longctx.model.language import LanguageModel
+from longctx.model.loss import Smoothing, Targets
+from longctx.rope.factors import RopeFactors
+
+
+class Student:
+    """The teacher is `model` as it is. The student is the same weights under `factors` and the `adapters`."""
+
+    def __init__(self, model: LanguageModel, adapters: QKAdapters, factors: RopeFactors, target: int) -> None:
+        assert model.stack is not None
+        self.model, self.stack, self.adapters, self.target = model, model.stack, adapters, target
+        self.teacher_rotary, self.student_rotary = copy.copy(model.rotary), copy.copy(model.rotary)
+        self.teacher_rotary.sequence_length = model.rotary.geometry.window
+        self.student_rotary.sequence_length = target
+        self.student_rotary.install(factors)
+        self.rescaled = [layer for layer, local in enumerate(model.stack.local) if not local]
+
+    def transfer_loss(self, cache: QKVCache, sample: AttentionSample, weight: float = 0) -> Tensor:
+        """Match each head's output to the teacher's on the same cached input. It is about the KL that the errors cause.
+
+        With a `weight`, the gradient is added layer by layer, so that only one layer's logits are ever held.
+        """
+        student = Geometry(self.model, self.student_rotary, sample.student, sample.documents, sample.queries)
+        teacher = Geometry(self.model, self.teacher_rotary, sample.teacher, sample.documents, sample.queries)
+        slots, at = sample.slots.to(self.model.device), sample.queries.to(self.model.device)
+        asking, total = slots[at], torch.zeros((), device=self.model.device)
+        for layer in self.rescaled:
+            adapter, cached = self.adapters.each[layer], cache.layers[layer]
+            heads, queries = adapter.heads, cached.queries.index_select(1, asking).float()
+            keys, values = (x.index_select(1, slots).float() for x in (cached.keys, cached.values))
+            outputs = []  # each [heads, queries, width]
+            with torch.set_grad_enabled(bool(weight)):
+                for geometry, matrices in ((student, adapter.matrices.split(heads.counts)), (teacher, (None, None))):
+                    rotations, bias = geometry[layer]
+                    query = heads.rotated(heads.queries, queries, rotations[at], matrices[0])
+                    key = heads.rotated(heads.keys, keys, rotations, matrices[1])
+                    outputs.append(heads.attend(query, key, values, bias))
+                error = outputs[0] - outputs[1]
+            slope = error.detach() @ adapter.fisher / len(at)
+            if weight:
+                error.backward(slope * weight)
+            total += (slope * error.detach()).sum() / 2
+        return total
+
+    def features(self, cache: QKVCache, sample: AttentionSample, ids: Tensor) -> Tensor:
+        """Run the queries, whose tokens are `ids`, through the whole model. The adapters' hooks must be on."""
+        device, context = self.model.device, sample.slots >= 0
+        context[sample.queries] = False
+        given = context.nonzero()[:, 0]
+        slots, columns = sample.slots[given].to(device), torch.cat([given, sample.queries]).to(device)
+        geometry = Geometry(self.model, self.student_rotary, sample.student, sample.documents, sample.queries)
+
+        def attend(inputs: AttentionInputs) -> Tensor:
+            adapter, cached, (rotations, bias) = (
+                self.adapters.each[inputs.layer],
+                cache.layers[inputs.layer],
+                geometry[inputs.layer],
+            )
+            heads, matrices = adapter.heads, adapter.matrices[adapter.heads.counts[0] :]
+            matrices = matrices if inputs.query.requires_grad else matrices.detach()
+            query, key = (
+                interleaved(x[0].float(), rotations.shape[-1], heads.pairing) for x in (inputs.query, inputs.key)
+            )
+            keys = heads.rotated(
+                heads.keys, cached.keys.index_select(1, slots), rotations[columns[: len(slots)]], matrices
+            )
+            values = torch.cat([cached.values.index_select(1, slots).float(), inputs.value[0].float()], 1)
+            return heads.attend(query, torch.cat([keys, key], 1), values, bias[:, columns]).transpose(0, 1)[None]
+
+        batch = replace(Batch.of(ids), positions=sample.student.positions[None, sample.queries]).to(device)
+        args = AttentionArgs(attend=attend, rotary=self.student_rotary)
+        return self.stack.normalize(self.stack.run(self.stack.embed(batch.ids), batch, args, range(self.stack.depth)))[
+            0
+        ]
+
+    def sequel_loss(self, cache: QKVCache, sample: AttentionSample, cached: CachedRow) -> Tensor:
+        """The KL divergence from the teacher, which read the passage inside its window, at some of a sequel's tokens."""
+        assert cached.features is not None
+        from_the_end = sample.queries - len(sample.slots)
+        with self.model.running(self.target):
+            own = self.model.head(self.features(cache, sample, cached.row.batch.ids[0, from_the_end])).log_softmax(-1)
+            expected = self.model.head(cached.features[from_the_end]).log_softmax(-1)
+        return (expected.exp() * (expected - own)).sum(-1).mean()
+
+    def drill_loss(self, cache: QKVCache, sample: AttentionSample, row: Batch) -> tuple[Tensor, float]:
+        """An answer's mean loss, and the share of the answers that are right."""
+        scored = row.answer[0, sample.queries + 1]
+        answers = sample.queries[scored] + 1
+        labels, weights = (x[0, answers].to(self.model.device) for x in (row.ids, row.weights))
+        with self.model.running(self.target):
+            features = self.features(cache, sample, row.ids[0, sample.queries])
+            loss, _, correct = self.model.scored(features[scored], Targets(labels, weights, Smoothing()))
+        asked = row.documents[0, answers]
+        return loss, 1 - len(asked[~correct.cpu()].unique()) / len(asked.unique())

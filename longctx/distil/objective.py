@@ -1,0 +1,178 @@
+"""The `distil` objective: each round caches new rows, and each step draws samples from them for the three losses."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from longctx.batch import Batch
+from longctx.distil.adapters import QKAdapters
+from longctx.distil.dataset import DistillationData, Row
+from longctx.distil.fisher import fisher_matrices
+from longctx.distil.losses import Student
+from longctx.distil.qkv_cache import PROBE_TOKENS, CachedRow, QKVCache, find_heads
+from longctx.distil.retrieval import Haystack
+from longctx.distil.samples import FOR_SEQUELS, FOR_TRANSFER, AttentionSample, drill_sample, far_sample, near_sample
+from longctx.distil.shampoo import Shampoo, input_whitening
+from longctx.model.hooks import hooked
+from longctx.model.language import LanguageModel
+from longctx.rope.factors import RopeFactors
+from longctx.runtime import devices, processes
+
+TRANSFERS_A_STEP = 2
+"""Transfer samples of each length class in one step: unbroken, stretched within the base's window, and far."""
+CALIBRATING_ROWS = 8
+_SINK_SHARE = 0.3
+"""The first key's weight in the keys' moments. Heads park much of their attention on it."""
+_FIGURES = ("transfer_loss", "sequel_loss", "drill_loss", "drill_accuracy", "tokens")
+
+
+@dataclass(frozen=True)
+class Round:
+    """The rows that some consecutive steps share."""
+
+    data: DistillationData
+    cache: QKVCache
+    texts: list[CachedRow]
+    haystacks: list[tuple[Haystack, int]]
+    """Each with its first slot in the cache."""
+
+
+class Distillation:
+    def __init__(
+        self, model: LanguageModel, factors: RopeFactors, data: DistillationData, held_out: DistillationData, steps: int
+    ) -> None:
+        self.model, self.data, self.held_out, self.steps = model, data, held_out, steps
+        self.settings, self._own = data.settings, data.settings.distil
+        self.module = QKAdapters(find_heads(model, data.text.ids(np.arange(PROBE_TOKENS)))).to(model.device)
+        self.student = Student(model, self.module, factors, data.target)
+        self._first_trained = int(self._own.drill_from * len(self.module.each))
+        self._rounds: dict[int, Round] = {}
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __getitem__(self, step: int) -> int:
+        return step
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return Shampoo(self.module.each, self.settings.lr)
+
+    def record(self, data: DistillationData, texts: range, haystacks: range) -> Round:
+        """The first row is always a passage, so that every round has one."""
+        rows = [data.row(number, passage=number == texts[0]) for number in texts]
+        stacks = [data.haystack(number) for number in haystacks if self._own.drills]
+        rows += [Row(Batch.of(torch.from_numpy(np.concatenate([each.head, each.text])))) for each in stacks]
+        cache = QKVCache(self.model, [adapter.heads for adapter in self.module.each], rows)
+        starts = (each.start for each in cache.rows[len(texts) :])
+        return Round(data, cache, cache.rows[: len(texts)], list(zip(stacks, starts, strict=True)))
+
+    @torch.no_grad()
+    def calibrate(self, rows: Round) -> None:
+        """Measure each head's inputs, and how much its output matters."""
+        halves = [each.row.batch.map(lambda x: x[:, : self.data.length // 2]) for each in rows.texts[:CALIBRATING_ROWS]]
+        first = torch.zeros(rows.cache.layers[0].keys.shape[1], dtype=torch.bool, device=self.model.device)
+        first[[each.start for each in rows.cache.rows]] = True
+        layers = zip(self.module.each, rows.cache.layers, fisher_matrices(self.model, halves), strict=True)
+        for adapter, cached, fisher in layers:
+            inputs = (cached.queries[:, ~first], cached.keys[:, ~first], cached.keys[:, first])
+            queries, keys, sinks = (x.mT @ x / x.shape[1] for x in map(Tensor.float, inputs))
+            adapter.whitening.copy_(input_whitening(torch.cat([queries, keys + _SINK_SHARE * sinks])))
+            adapter.fisher.copy_(fisher)
+
+    def _round_of(self, step: int) -> Round:
+        number = step * self._own.rounds(self.steps) // self.steps
+        if number not in self._rounds:
+            self._rounds.clear()
+            devices.release_memory()  # or the heap grows by a part of each round's rows
+            counts = (self._own.text_rows, self._own.drill_rows)
+            ranges = (range(number * most, number * most + min(most, self.steps)) for most in counts)
+            self._rounds[number] = self.record(self.data, *ranges)
+            if step == 0:
+                self.calibrate(self._rounds[number])
+        return self._rounds[number]
+
+    def _transfer_samples(self, rows: Round, rng: np.random.Generator) -> list[tuple[AttentionSample, float]]:
+        """Each with its weight."""
+        plain = [each for each in rows.texts if not each.row.holds_conversations]
+        passages, samples = [each for each in plain if each.row.sequel], []
+        for _ in range(TRANSFERS_A_STEP):
+            short, within, far = (among[rng.integers(len(among))] for among in (rows.texts, plain, passages))
+            samples += [
+                (
+                    near_sample(rows.data, short, False, rng),
+                    self._own.chat_weight if short.row.holds_conversations else 1,
+                ),
+                (near_sample(rows.data, within, True, rng), 1),
+                (far_sample(rows.data, far, plain, FOR_TRANSFER, rng), self._own.long_weight),
+            ]
+        return [(sample, weight / TRANSFERS_A_STEP) for sample, weight in samples]
+
+    def step_losses(self, rows: Round, number: int, weight: float) -> Counter[str]:
+        """One row's share of a step. With a `weight`, the gradient is added to the adapters'."""
+        own, student, rng = self._own, self.student, np.random.default_rng([rows.data.seed, 2, number])
+        trained = [self.module.each[layer].matrices for layer in student.rescaled if layer >= self._first_trained]
+        transfers, passages = self._transfer_samples(rows, rng), [each for each in rows.texts if each.row.sequel]
+        passage = passages[number % len(passages)]
+        sequel = far_sample(rows.data, passage, passages, FOR_SEQUELS, rng)
+        drills = [drill_sample(rows.data, *rows.haystacks[number % len(rows.haystacks)], rng)] if rows.haystacks else []
+        found = Counter({"tokens": sum(len(sample.slots) for sample, _ in transfers)})
+
+        def gradients(loss: Tensor, share: float) -> tuple[Tensor, ...]:
+            return torch.autograd.grad(loss * share * weight, trained) if weight and trained else ()
+
+        def transfer_and_sequel() -> tuple[Tensor, ...]:
+            found["transfer_loss"] = float(
+                sum(w * student.transfer_loss(rows.cache, s, w * weight) for s, w in transfers)
+            )
+            if not own.sequel_weight:
+                return ()
+            loss = student.sequel_loss(rows.cache, sequel, passage)
+            found["sequel_loss"] = loss.item()
+            return gradients(loss, own.sequel_weight)
+
+        def drill() -> tuple[Tensor, ...]:
+            for row, sample in drills:
+                loss, found["drill_accuracy"] = student.drill_loss(rows.cache, sample, row)
+                found["drill_loss"] = loss.item()
+                return gradients(loss, own.drill_weight)
+            return ()
+
+        with hooked(self.module.hooks(self._first_trained)), torch.set_grad_enabled(bool(weight)):
+            both = devices.side_by_side(transfer_and_sequel, drill)
+        for each in both:  # they are added only now, so that the order of the sums never varies
+            for matrices, gradient in zip(trained, each, strict=False):
+                matrices.grad += gradient
+        found["tokens"] += len(sequel.slots) * bool(own.sequel_weight) + sum(row.length for row, _ in drills)
+        return found
+
+    def _with_total(self, means: list[float]) -> dict[str, float]:
+        figures, own = dict(zip(_FIGURES, means, strict=True)), self._own
+        extra = own.sequel_weight * figures["sequel_loss"] + own.drill_weight * figures["drill_loss"]
+        kept = {name: value for name, value in figures.items() if own.drills or not name.startswith("drill")}
+        return {"loss": figures["transfer_loss"] + extra, **kept}
+
+    def gradient(self, accelerator: Accelerator, _prepared: Any, step: int) -> dict[str, float]:
+        count, rows = self.settings.batch_rows, self._round_of(step)
+        own_rows = range(processes.state().process_index, count, processes.count())
+        found = [self.step_losses(rows, step * count + row, 1 / count) for row in own_rows]
+        for parameter in self.module.parameters() if accelerator.num_processes > 1 else ():
+            if parameter.grad is not None:
+                parameter.grad = accelerator.reduce(parameter.grad, "sum")
+        means = torch.tensor(
+            [sum(each[name] for each in found) / count for name in _FIGURES], device=accelerator.device
+        )
+        figures = self._with_total(accelerator.reduce(means, "sum").tolist())
+        return figures | {"tokens": round(figures["tokens"] * count)}
+
+    @torch.no_grad()
+    def validate(self, _prepared: Any) -> dict[str, float]:
+        numbers = range(self.settings.validation_rows)
+        rows = self.record(self.held_out, numbers, numbers)
+        found = [self.step_losses(rows, number, 0) for number in numbers]
+        figures = self._with_total([sum(each[name] for each in found) / len(found) for name in _FIGURES])
+        return {"validation_loss": figures["loss"], "validation_drill_accuracy": figures.get("drill_accuracy", 0)}

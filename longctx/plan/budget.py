@@ -1,0 +1,130 @@
+"""Divide `--minutes` among the phases. The gates are paid for first, and training gets what is left.
+
+A plan is made of counts, not of deadlines, so a run that is stopped and resumed ends with the same weights.
+"""
+
+import bisect
+import functools
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from longctx.config.schema import Recipe
+from longctx.config.stage import PRETRAIN, Stage
+from longctx.config.suites import load_suite
+from longctx.config.tables import Table
+from longctx.errors import LongctxError
+from longctx.plan.costs import Costs
+
+_SEARCH_SHARE = 0.02
+_LAST_GATE_SHARE = 0.2
+"""The last stage's suite has its full trials if they fit in this share of the budget, and otherwise half of them."""
+_EARLIER_GATE_SHARE = 0.02
+_RECOVERY_SHARE = 0.45
+"""This share of the training time goes to `recover`."""
+_FEWEST_STEPS, _MOST_STEPS = 3, 10**8
+
+
+def distils(stage: Stage, recipe: Recipe) -> bool:
+    return stage.trains(recipe) and stage.settings(recipe).train.objective == "distil"
+
+
+def refuse_unplannable(recipe: Recipe, stages: Collection[Stage]) -> None:
+    trained = [stage for stage in stages if stage.trains(recipe)]
+    if recipe.model.pretrains or not all(distils(stage, recipe) for stage in trained):
+        raise LongctxError(
+            "--minutes can plan only the distil recipe's training, on a pretrained --model. With other recipes and for "
+            "chat tuning, set the steps yourself; a search alone takes extend.search.minutes."
+        )
+
+
+@dataclass
+class Schedule:
+    recipe: Recipe
+    windows: Mapping[Stage, int]
+    """The stages to plan, in order, and the window that each will have."""
+    costs: Costs
+    typed: Collection[str]
+    """The keys that the user set. They stay as they are."""
+    keys: dict[Stage, Table] = field(default_factory=dict)
+    lines: list[tuple[str, float]] = field(default_factory=list)
+
+    def _is_typed(self, stage: Stage, key: str) -> bool:
+        return not set(stage.spellings(key)).isdisjoint(self.typed)
+
+    def _choose(self, stage: Stage, key: str, value: Any) -> None:
+        if not self._is_typed(stage, key):
+            self.keys[stage][key] = value
+
+    def _add_search(self, stage: Stage, seconds: float) -> None:
+        settings = stage.settings(self.recipe).search
+        if settings.minutes:
+            self.lines.append((f"{stage}: search, as set", 60 * settings.minutes))
+            return
+        fewest = settings.generations if self._is_typed(stage, "search.generations") else 0
+        for generations in range(settings.generations, fewest - 1, -1):
+            cost = self.costs.search(settings.model_copy(update={"generations": generations}), stage.target)
+            if cost <= _SEARCH_SHARE * seconds:
+                break
+        self._choose(stage, "search.generations", generations)
+        self.lines.append((f"{stage}: search, with generations after its seeds: {generations}", cost))
+
+    def _add_gate(self, stage: Stage, seconds: float) -> float:
+        gate, window = stage.settings(self.recipe).gate, self.windows[stage]
+        usual = load_suite(gate.suite).trials_at(window)
+        choices, share = [usual, math.ceil(usual / 2)], _LAST_GATE_SHARE
+        if stage != max(self.windows):
+            # A few trials allow no miss and include the very start, so they would ask more than the whole suite does.
+            fewer = range(choices[-1] - 1, 0, -1) if stage == PRETRAIN else [1]
+            choices, share = [*choices, *fewer], _EARLIER_GATE_SHARE
+        for trials in [gate.trials or usual] if self._is_typed(stage, "gate.trials") else choices:
+            cost = self.costs.suite(gate, window, trials)
+            if cost <= share * seconds:
+                break
+        cost += self.costs.measurements(gate, window)
+        self._choose(stage, "gate.trials", trials)
+        self.lines.append((f"{stage.label(pretrains=False)}: gate, with {gate.suite} trials: {trials}", cost))
+        return cost
+
+    def _add_training(self, seconds: float, gates: float) -> None:
+        trained = {stage: stage.settings(self.recipe).train for stage in self.windows if stage.trains(self.recipe)}
+        cost = {stage: functools.partial(self.costs.training, train, target=None) for stage, train in trained.items()}
+        self.lines.append(("Loading, saving and validating", sum(map(self.costs.around_training, trained.values()))))
+        if PRETRAIN in self.windows and trained:
+            self.lines.append(("The base writes text", self.costs.own_text(trained[min(trained)])))
+        free = [stage for stage, train in trained.items() if not (train.steps and self._is_typed(stage, "train.steps"))]
+        for stage in sorted(set(trained) - set(free)):
+            self.lines.append((f"{stage}: {trained[stage].steps} steps, as set", cost[stage](trained[stage].steps)))
+        left = seconds - sum(each for _, each in self.lines)
+        if (short := sum(cost[stage](_FEWEST_STEPS) for stage in free) - left) > 0:
+            raise LongctxError(
+                f"{seconds / 60:g} minutes cannot cover this run here: its gates alone take about {gates / 60:.1f}, "
+                f"and all of it at least {(seconds + short) / 60:.1f}. Give more --minutes, or a shorter --target."
+            )
+        shares = [_RECOVERY_SHARE if stage.follows else 1 - _RECOVERY_SHARE for stage in free]
+        for stage, share in zip(free, shares, strict=True):
+            count = bisect.bisect_right(range(2, _MOST_STEPS), left * share / sum(shares), key=cost[stage]) + 1
+            for key, value in (("steps", count), ("validate_every", count), ("patience", None)):
+                self._choose(stage, f"train.{key}", value)
+            self.lines.append((f"{stage}: {count} steps", cost[stage](count)))
+
+    def fill(self) -> dict[Stage, Table]:
+        """Each stage's plan: the budget and the window that it is for, and its settings."""
+        assert self.recipe.minutes is not None
+        seconds, gates = 60 * self.recipe.minutes, 0.0
+        self.lines.append(("Preparing and timing", self.costs.pace.setup))
+        for stage in self.windows:
+            self.keys[stage] = {}
+            if stage.target and stage.settings(self.recipe).search.space != "YaRN":
+                self._add_search(stage, seconds)
+            gates += self._add_gate(stage, seconds)
+        self._add_training(seconds, gates)
+        return {
+            stage: {"minutes": self.recipe.minutes, "window": self.windows[stage], "keys": keys}
+            for stage, keys in self.keys.items()
+        }
+
+    def describe(self) -> list[str]:
+        rows = (f"{seconds / 60:7.1f}  {name}" for name, seconds in self.lines)
+        return [f"The plan for {self.recipe.minutes:g} minutes:", *rows]

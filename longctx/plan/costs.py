@@ -1,0 +1,116 @@
+"""The cost of each phase, in the unit of the `Pace`: seconds or operations."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from longctx.config.sections.gate import GateSettings
+from longctx.config.sections.search import SearchSettings
+from longctx.config.sections.train import TrainSettings
+from longctx.config.suites import load_suite
+from longctx.data import prompts
+from longctx.data.questions import read_questions
+from longctx.distil.objective import CALIBRATING_ROWS
+from longctx.evals import drift, passes, questions, retrieval
+from longctx.evals.context import Layout
+from longctx.plan.pace import Pace
+from longctx.runtime import processes
+from longctx.search.run import Problem, most_work
+
+_ANSWER_TOKENS, _QUESTION_TOKENS, _CHARACTERS_A_TOKEN = 8, 16, 4
+_LOADS_A_STAGE = 8
+"""Loading, saving and checking weights, in units of one load."""
+_SUSTAINED = 1.08
+"""Minutes of training run slower than a few seconds of it, most of all on a shared CPU."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    pace: Pace
+    base_window: int
+    chat: bool = False
+    """The tokenizer has a chat template."""
+
+    def _decoding(self, rows: float, tokens: float, length: int) -> float:
+        return tokens * self.pace.decode + self.pace.branches(rows * tokens, length)
+
+    def suite(self, gate: GateSettings, window: int, trials: int | None) -> float:
+        """In filler, a trial shares its start with the one before it, up to that one's needle."""
+        suite, rounds = load_suite(gate.suite), []
+        for length in [window, *(each for each in gate.lengths if each < window)]:
+            depths = np.linspace(0, 1, trials or suite.trials_at(length))
+            shared = np.append(0, depths[:-1]) * (gate.haystack == "filler") * length
+            rounds += [self.pace.prefill(length, at) + self._decoding(1, _ANSWER_TOKENS, length) for at in shared]
+        short = min(window, retrieval.CONTROL_LENGTH)
+        control = suite.control_trials * (self.pace.prefill(short) / 2 + self._decoding(1, _ANSWER_TOKENS, short))
+        return max(*rounds, (sum(rounds) + control) / processes.count())
+
+    def _context(self, passages: int, length: int) -> float:
+        layout = Layout(length, self.base_window)
+        prefills = layout.haystacks(passages) * self.pace.prefill(length - layout.sequel)
+        return 2 * (prefills + self.pace.branches(2 * passages * layout.sequel, length))
+
+    def _asking(self, count: float, answer_tokens: int, length: int) -> float:
+        asking = self.pace.prefill(length) + self.pace.branches(count * _QUESTION_TOKENS, length)
+        return asking + self._decoding(count, answer_tokens, length)
+
+    def _questions(self, gate: GateSettings, window: int) -> float:
+        total, answer = 0.0, questions.SPARE_TOKENS[self.chat and gate.questions.chat]
+        for text, asked in read_questions(gate.questions.file or "").by_document.items():
+            if (size := len(text) // _CHARACTERS_A_TOKEN) <= window:
+                placed = len(gate.questions.depths) * (size <= self.base_window)
+                total += max(placed, 1) * self._asking(len(asked), answer, window if placed else size)
+                total += self._asking(len(asked), answer, min(size, self.base_window))
+        return total
+
+    def measurements(self, gate: GateSettings, window: int) -> float:
+        pace, lengths = self.pace, (window, self.base_window)
+        texts = max(gate.recall.texts * gate.recall.enabled, gate.far_loss.texts * gate.far_loss.enabled)
+        text = sum(self._asking(gate.recall.facts, _ANSWER_TOKENS, length) for length in lengths)
+        total = texts * (text + pace.prefill(self.base_window) + 3 * passes.MOST_TAIL * pace.head)
+        if gate.context.enabled:
+            total += sum(self._context(gate.context.passages, length) for length in lengths)
+        total /= processes.count()
+        if gate.questions.enabled:
+            total += self._questions(gate, window)
+        if gate.drift.enabled:
+            length, rows = min(gate.drift.length, self.base_window), len(prompts.HELD_OUT)
+            total += 2 * 3 * gate.drift.windows * (pace.prefill(length) + 1.5 * length * pace.head)
+            total += 2 * self.chat * self._decoding(2 * rows, drift.CHAT_TOKENS, drift.CHAT_TOKENS)
+        return total
+
+    def gate(self, gate: GateSettings, window: int) -> float:
+        return self.suite(gate, window, gate.trials) + self.measurements(gate, window)
+
+    def search(self, settings: SearchSettings, span: int) -> float:
+        """An upper bound: it takes no account of early stopping or of the search's own time budget."""
+        if settings.space == "YaRN":
+            return 0
+        real = settings.real_tokens(span)
+        longest = span if settings.confirm else real
+        fitted = settings.rows * (self.pace.prefill(real) + (settings.positions or real) * self.pace.head)
+        final = self.pace.prefill(longest) + min(longest, settings.confirm_positions) * self.pace.head
+        return fitted * most_work(Problem.like(settings, refines=real < longest), settings, final / fitted)
+
+    def training(self, settings: TrainSettings, steps: float, target: int | None) -> float:
+        pace, own = self.pace, settings.distil
+        if settings.objective != "distil":
+            row = settings.row_tokens(self.base_window, target)
+            return 3 * steps * settings.batch_rows * (pace.prefill(row) + row * pace.head)
+        rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills) / 3
+        recorded = own.rounds(int(steps)) * rows + 1.5 * min(own.text_rows, steps, CALIBRATING_ROWS)
+        step = math.ceil(settings.batch_rows / processes.count()) * pace.step_row + pace.update
+        return _SUSTAINED * (steps * step + recorded * pace.record)
+
+    def around_training(self, settings: TrainSettings) -> float:
+        """Loading and saving, and one validation."""
+        return _LOADS_A_STAGE * self.pace.load + settings.validation_rows * (
+            1.3 * self.pace.record + self.pace.step_row / 2
+        )
+
+    def own_text(self, settings: TrainSettings) -> float:
+        """The base writes it once a run."""
+        own = settings.distil
+        tokens = min(own.sample_tokens, self.base_window) * bool(own.sample_rows and own.sample_share)
+        return 1.2 * self._decoding(own.sample_rows, tokens, tokens or 1)

@@ -1,0 +1,147 @@
+"""What each unit of work costs: in operations from a config, or in seconds from a short trial on this machine."""
+
+import functools
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Self
+
+import numpy as np
+import torch
+
+from longctx import files
+from longctx.batch import Batch
+from longctx.config.schema import Recipe
+from longctx.config.sections.data import DataSettings
+from longctx.config.sections.train import TrainSettings
+from longctx.config.stage import Stage
+from longctx.data.splits import Splits
+from longctx.model.decode import Decoder
+from longctx.model.footprint import Shape
+from longctx.model.language import LanguageModel
+from longctx.phases import distilling
+from longctx.phases.base import Base
+from longctx.phases.context import StageContext
+from longctx.runtime import console, devices, processes
+
+_LAYERS_TIMED, _STEPS_TIMED, _ROWS_TIMED, _TOKENS_TIMED, _MOST_TOKENS = 3, 4, 2, 4, 8192
+_KEPT_SECONDS = 3600
+"""A run takes the pace that `plan` measured, and so its steps, for this long."""
+_TOKENS_A_FACT = 25
+_TIMING_TEXT = DataSettings(source="builtin", train_tokens=50_000, eval_tokens=10_000)
+
+
+@dataclass(frozen=True)
+class Pace:
+    per_token: float
+    per_pair: float
+    """A prefill of n tokens costs `per_token * n + per_pair * n**2`."""
+    head: float
+    """The output head and the loss, for one token."""
+    decode: float
+    """One decoding step, apart from its attention."""
+    record: float
+    """One row of text into the QKV cache."""
+    step_row: float
+    """One row's share of a `distil` step."""
+    update: float = 0
+    load: float = 0
+    setup: float = 0
+    """All that came before the plan."""
+
+    def prefill(self, length: float, after: float = 0) -> float:
+        """Only the tokens from `after` on are run. The earlier ones are cached."""
+        return self.per_token * (length - after) + self.per_pair * (length**2 - after**2)
+
+    def branches(self, tokens: float, length: int) -> float:
+        """This many scored tokens after a cached prefix of `length`."""
+        return tokens * (self.prefill(length, length - 1) + self.head)
+
+    @classmethod
+    def in_operations(cls, shape: Shape, parameters: int, window: int, train: TrainSettings) -> Self:
+        """`parameters` leaves out the embeddings. `window` is the longest length, where sliding layers are cheapest."""
+        dense, head, row = 2 * parameters, 2 * shape.width * shape.vocabulary, train.skip_tokens
+        attention = 4 * shape.query * len(shape.windows)  # for one query and one key
+        transfer = 6 * (row / 8) * 3.5 * attention * row
+        end_to_end = (_TOKENS_A_FACT * train.distil.drills + row / 10) * (2 * dense + 3 * attention * row + head)
+        per_pair = sum(shape.attention_flops(window)) / window**2
+        return cls(dense, per_pair, head, dense + head, 1.3 * row * dense + row / 2 * head, transfer + end_to_end)
+
+    def at_rate(self, operations: float) -> Self:
+        """From operations to seconds, at this many each second."""
+        return type(self)(**{name: cost / operations for name, cost in asdict(self).items()})
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = perf_counter()
+    work()
+    if devices.on_gpu():
+        torch.cuda.synchronize()
+    return perf_counter() - started
+
+
+@torch.no_grad()
+def _prefill_seconds(model: LanguageModel, length: int) -> float:
+    """A few layers of each kind are run, and scaled up to them all."""
+    stack, seconds = model.stack, 0.0
+    assert stack is not None
+    batch = Batch.of(torch.arange(length) % model.config.vocab_size).to(model.device)
+    for window in set(stack.windows):
+        alike = [index for index, each in enumerate(stack.windows) if each == window]
+        for index in (timed := alike[:_LAYERS_TIMED]):
+            with model.running(length):
+                arguments = (stack.embed(batch.ids), batch, model.attention_args(batch), range(index, index + 1))
+                seconds += _seconds(functools.partial(stack.run, *arguments)) * len(alike) / len(timed)
+    return seconds
+
+
+def _training_seconds(ctx: StageContext, model: LanguageModel, base: Base, window: int) -> tuple[float, float, float]:
+    """A row's recording, its share of a step, and an update. What is learnt here is thrown away."""
+    data = distilling.data_for(ctx, base.window, window)
+    objective = distilling.objective_for(model, model.rotary.factors, data, data)
+    started = perf_counter()
+    rows = objective.record(data, range(_ROWS_TIMED), range(1))
+    record = (perf_counter() - started) / (_ROWS_TIMED + len(rows.haystacks) / 3)
+    optimizer = objective.optimizer()
+    times = [
+        [_seconds(functools.partial(objective.step_losses, rows, number, 1)), _seconds(optimizer.step)]
+        for number in range(_STEPS_TIMED + 1)
+    ]
+    step_row, update = np.mean(times[1:], 0).tolist()
+    # The first steps all make a new preconditioner, which is most of their cost. Later ones seldom do.
+    return record, step_row, update / 2
+
+
+def _measure(ctx: StageContext, base: Base, window: int) -> Pace:
+    console.say("Timing this machine")
+    started = perf_counter()
+    model = base.load()
+    load, long = perf_counter() - started, min(window, _MOST_TOKENS)
+    short, decoder = min(base.window, long // 2), Decoder(model)
+    decoder(prompt := torch.arange(2), 1)  # the first pass is slowed by reading the weights
+    decode = _seconds(lambda: decoder(prompt, _TOKENS_TIMED)) / (_TOKENS_TIMED + 1)
+    near, far = (_prefill_seconds(model, length) / length for length in (short, long))
+    per_pair = max((far - near) / (long - short), 0)
+    features = torch.ones(256, model.config.hidden_size, device=model.device)
+    with torch.no_grad():
+        head = min(_seconds(lambda: model.head(features).log_softmax(-1)) for _ in range(2)) / len(features)
+    return Pace(far - per_pair * long, per_pair, head, decode, *_training_seconds(ctx, model, base, window), load)
+
+
+def measure_pace(stage: Stage, recipe: Recipe, base: Base, window: int, started: float, keep: bool = False) -> Pace:
+    """Time a few layers and steps. With `keep`, the next run of the same job on this machine uses the result."""
+    ctx = StageContext(stage, Path(), recipe, Splits(_TIMING_TEXT, base.tokenizer))
+    runtime = ctx.recipe.runtime.model_dump(mode="json") | {"precision": devices.precision(ctx.recipe.runtime)}
+    machine = [platform.node(), str(devices.device()), torch.get_num_threads(), processes.count()]
+    job = [ctx.recipe.model.model_dump(mode="json"), ctx.settings.train.distil.model_dump(), window, runtime]
+    path = files.cache_folder("pace") / f"{files.digest([machine, job, ctx.settings.train.skip_tokens])}.json"
+    if not keep and processes.on_main(lambda: path.exists() and time.time() - path.stat().st_mtime < _KEPT_SECONDS):
+        console.say("Using the timing of longctx plan")
+        return Pace(**processes.on_main(lambda: files.read_record(path, "Remove it.")))
+    pace = processes.gather(replace(_measure(ctx, base, window), setup=time.monotonic() - started))[0]
+    if keep:
+        processes.on_main(lambda: files.write_record(path, asdict(pace)))
+    return pace
