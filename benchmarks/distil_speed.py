@@ -11,21 +11,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from common import print_table
+from longctx.data.lessons import KINDS, Exercise, Lessons
+from longctx.data.stretch import Placing
+from longctx.train.distil import TRANSFERS_A_STEP
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 import longctx
 from longctx.batch import SHARED, Batch
 from longctx.config.stage import Stage
-from longctx.data.lessons import KINDS, Exercise, Lessons
 from longctx.data.splits import Splits
-from longctx.data.stretch import Placing
 from longctx.model.spec import geometry_of
 from longctx.phases import distilling
 from longctx.phases.context import StageContext
 from longctx.rope.baselines import smooth_ramp
 from longctx.rope.geometry import scaled_config
 from longctx.runtime import devices
-from longctx.train.distil import TRANSFERS_A_STEP
 
 
 def stock_inputs(row: Batch, placing: Placing, length: int) -> dict:

@@ -18,6 +18,7 @@ from xml.etree import ElementTree
 
 import torch
 from common import hardware, llama, random_rows
+from longctx.model.budget import Budget, Hardware
 from transformers import AutoModelForCausalLM
 
 import longctx
@@ -26,7 +27,6 @@ from longctx.config.stage import Stage
 from longctx.data.readers import Document
 from longctx.data.splits import Splits
 from longctx.data.tokenizer import train_tokenizer
-from longctx.model.budget import Budget, Hardware
 from longctx.model.decode import Decoder
 from longctx.model.language import LanguageModel
 from longctx.phases import distilling

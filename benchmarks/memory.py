@@ -15,11 +15,11 @@ import time
 import psutil
 import torch
 from common import hardware, in_fresh_process, print_table, random_rows
+from longctx.model.budget import Budget, Hardware
 
 import longctx
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.sections.train import TrainSettings
-from longctx.model.budget import Budget, Hardware
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices
 from longctx.runtime.devices import GIB

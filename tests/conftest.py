@@ -73,6 +73,7 @@ def distil_flags(tiny_base, books):
         "runtime.keep_freed_memory=false",
     ]
     changes += ["recover.gate.recall.texts=1", "recover.gate.far_loss.texts=1"]
+    changes += [f"recover.gate.context.{each}" for each in ("passages=2", "margin=1", "max_excess_loss=9")]
     for stage in ("extend", "recover"):
         changes += [f"{stage}.train.{each}" for each in ("skip_tokens=128", "validation_rows=1", "distil.drills=3")]
         changes += [f"{stage}.train.distil.{each}" for each in ("round_steps=3", "text_rows=3", "drill_rows=2")]
@@ -84,8 +85,9 @@ def distil_flags(tiny_base, books):
 @pytest.fixture(scope="session")
 def distilled(tmp_path_factory, distil_flags):
     folder = tmp_path_factory.mktemp("distilled") / "run"
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit) as stop:
         main(["run", *map(str, distil_flags), "--run-dir", str(folder)])
+    assert stop.value.code == 0
     return folder
 
 

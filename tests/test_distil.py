@@ -12,6 +12,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from longctx.data.lessons import Exercise
+from longctx.data.stretch import stretched
+from longctx.model.mixers import projections
+from longctx.model.sample import continue_all
+from longctx.train.recording import View
 from support import (
     LAYERWISE,
     TEMPLATE,
@@ -35,19 +40,14 @@ from longctx.config.sections.data import DataSettings
 from longctx.config.stage import Stage
 from longctx.config.suites import load_suite
 from longctx.data import drills, prompts
-from longctx.data.lessons import Exercise
 from longctx.data.splits import Splits
-from longctx.data.stretch import stretched
 from longctx.evals import reading
 from longctx.model.decode import Decoder
-from longctx.model.mixers import projections
-from longctx.model.sample import continue_all
 from longctx.phases import distilling, timing
 from longctx.phases.context import StageContext
 from longctx.runner import budget
 from longctx.runtime import devices
 from longctx.train.loop import optimise
-from longctx.train.recording import View
 
 PACE = timing.Pace(
     load=0.01, per_token=1e-5, per_pair=1e-9, head=1e-6, decode=1e-4, sample=1e-3, record=0, practise=90, update=0

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from longctx.store.cache import ResultCache
 from support import TEMPLATE, checkpoint_of, prose, ramp, stock
 
 import longctx
@@ -18,6 +17,7 @@ from longctx.data.splits import Splits
 from longctx.evals import comparison, drift, far_loss, harness, reading, recall
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
+from longctx.store.result_cache import ResultCache
 
 WINDOW, TARGET = 600, 2400
 AS_THE_RUN = "--set=runtime.precision=fastest"

@@ -11,8 +11,8 @@ from longctx.config.sections.search import SearchSettings
 from longctx.search import score_cache
 from longctx.search.fitness import Fitness
 from longctx.search.genetic import START_TOKENS
-from longctx.search.score_cache import ScoreCache
 from longctx.search.run import Problem, evolve, run_search
+from longctx.search.score_cache import ScoreCache
 
 IDEAL = np.log([1, 1.3, 2.2, 4, 7, 9, 1.25])
 SEEDS = [RopeFactors((8,) * 6), RopeFactors(tuple(np.geomspace(1, 8, 6))), RopeFactors((1, 1, 1, 3, 8, 8), 1.2)]

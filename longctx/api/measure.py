@@ -93,7 +93,7 @@ def evaluate_against_base(
     """Measure `context`, `recall`, `far_loss` or `drift`, by the thresholds of the gate.
 
     `trials` counts texts, or for `context` the passages of each kind. Without `data`, they come from the text that the
-    checkpoint was made with, or else from Python's standard library. For drift, `lengths` are those of the short inputs.
+    checkpoint was made with, or else from Python's standard library. For drift, `lengths` are the short inputs'.
     """
     if name not in _COUNTED:
         raise LongctxError(f"No measurement {name!r}. There are: {', '.join(_COUNTED)}.")

@@ -117,7 +117,7 @@ def run_stage(
     accept_failed_gate: Sequence[str] = (),
     minutes: float | None = None,
 ) -> list[StageStatus]:
-    """Run `pretrain`, `extend`, `recover` or `finetune`, after any earlier stages that it needs, within any `minutes`."""
+    """Run `pretrain`, `extend`, `recover` or `finetune`, after the stages that it needs, within any `minutes`."""
     if stage not in KINDS:
         raise LongctxError(f"No stage {stage!r}. The stages are {', '.join(KINDS)}.")
     if (stage == "extend") != (target is not None) or (stage != "extend" and not finetune):

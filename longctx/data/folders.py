@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from longctx import files
 from longctx.data.formats import TABLES, format_of, is_saved_data_set, suffix_of
 
 _ROLES = {
@@ -17,6 +18,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*")
 _NOT_OWN = ("node_modules", "__pycache__", "site-packages", "__MACOSX")
 _ABOUT_THE_DATA = ("readme", "license", "licence")
 _NOTES = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json")
+_RECORDS = ("run.json", "settings.json", "longctx.json")
 
 
 @dataclass
@@ -35,10 +37,18 @@ def role_in(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
+def _is_from_longctx(path: Path) -> bool:
+    """A run's, a search's or a model's folder, or a result. Each has a record that opens with its format version."""
+    records = [path / name for name in _RECORDS] if path.is_dir() else [path] * (path.suffix == ".json")
+    return any(files.begins_with_key(each, b'{\n "format_version"') for each in records)
+
+
 def _walk(folder: Path, listing: Listing, seen: set[Path]) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         if path.name[0] == "." or path.name in _NOT_OWN or (path / "pyvenv.cfg").exists():
             listing.left_out[path] = "hidden, or installed by a tool"
+        elif _is_from_longctx(path):
+            listing.left_out[path] = "written by longctx"
         elif not os.path.exists(path):
             listing.left_out[path] = "a link that leads nowhere"
         elif path.is_file() or is_saved_data_set(path):

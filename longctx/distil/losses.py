@@ -88,7 +88,7 @@ class Student:
         ]
 
     def sequel_loss(self, cache: QKVCache, sample: AttentionSample, cached: CachedRow) -> Tensor:
-        """The KL divergence from the teacher, which read the passage inside its window, at some of a sequel's tokens."""
+        """The KL divergence from the teacher, which read the passage in its window, at some of a sequel's tokens."""
         assert cached.features is not None
         from_the_end = sample.queries - len(sample.slots)
         with self.model.running(self.target):

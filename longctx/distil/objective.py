@@ -1,6 +1,5 @@
 """The `distil` objective: each round caches new rows, and each step draws samples from them for the three losses."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,7 +111,7 @@ class Distillation:
             ]
         return [(sample, weight / TRANSFERS_A_STEP) for sample, weight in samples]
 
-    def step_losses(self, rows: Round, number: int, weight: float) -> Counter[str]:
+    def step_losses(self, rows: Round, number: int, weight: float) -> dict[str, float]:
         """One row's share of a step. With a `weight`, the gradient is added to the adapters'."""
         own, student, rng = self._own, self.student, np.random.default_rng([rows.data.seed, 2, number])
         trained = [self.module.each[layer].matrices for layer in student.rescaled if layer >= self._first_trained]
@@ -120,7 +119,7 @@ class Distillation:
         passage = passages[number % len(passages)]
         sequel = far_sample(rows.data, passage, passages, FOR_SEQUELS, rng)
         drills = [drill_sample(rows.data, *rows.haystacks[number % len(rows.haystacks)], rng)] if rows.haystacks else []
-        found = Counter({"tokens": sum(len(sample.slots) for sample, _ in transfers)})
+        found = dict.fromkeys(_FIGURES, 0.0) | {"tokens": float(sum(len(sample.slots) for sample, _ in transfers))}
 
         def gradients(loss: Tensor, share: float) -> tuple[Tensor, ...]:
             return torch.autograd.grad(loss * share * weight, trained) if weight and trained else ()

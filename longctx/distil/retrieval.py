@@ -15,7 +15,7 @@ from longctx.distil.needles import Needle
 _FACT_AT_THE_START = 0.25
 _WHOLE_ANSWERS = 2
 _ANSWER_START = 3
-"""This many first tokens show which fact was found; the rest is plain copying, so only a few answers are scored whole."""
+"""This many first tokens show which fact was found. The rest is copying, so only a few answers are scored whole."""
 _LEAD_IN = 4
 """Tokens before a fact, and before the questions, that stay beside them however the row is stretched."""
 

@@ -42,7 +42,7 @@ def _words(text: str) -> str:
 
 
 def is_correct(generated: str, accepted: Sequence[str], in_chat: bool = False) -> bool:
-    """An accepted answer stands, as whole words, in the first line of the reply or in a chat reply's first paragraph."""
+    """An accepted answer stands, as whole words, in the reply's first line, or a chat reply's first paragraph."""
     reply = generated.strip().split("\n\n" if in_chat else "\n")[0]
     return any(f" {_words(each)} " in f" {_words(reply)} " if _words(each) else each in reply for each in accepted)
 
@@ -182,7 +182,7 @@ def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int)
     needed = math.ceil(least * base["correct"] / max(once, 1) - 1e-9)
     depths = sorted({each["depth"] for each in trials} - {None})
     by_depth = [tally_row(length, [each for each in trials if each["depth"] == at]) | {"depth": at} for at in depths]
-    row = tally_row(length, trials) | {"questions": len(alone), "by_depth": by_depth, "base": base}
+    row: dict[str, Any] = tally_row(length, trials) | {"questions": len(alone), "by_depth": by_depth, "base": base}
     passed, interval = row["correct"] >= needed, between(row["interval"], ".0%")
     figures = [Figure(f"Questions at {length:,}", score(row), interval, score(base), f"{needed} or more", passed)]
     if len(depths) > 1:

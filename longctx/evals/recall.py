@@ -22,8 +22,8 @@ def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int)
         return [trial for each in passes(asked, ctx, at, settings.texts, settings.facts) for trial in each["trials"]]
 
     trials, base_trials = trials_of(model, length), trials_of(ctx.base, ctx.base.window)
-    base = tally_row(ctx.base.window, base_trials) | {"by_depth": right_by_depth(base_trials)}
-    row = tally_row(length, trials) | {"by_depth": right_by_depth(trials), "base": base}
+    base: dict[str, Any] = tally_row(ctx.base.window, base_trials) | {"by_depth": right_by_depth(base_trials)}
+    row: dict[str, Any] = tally_row(length, trials) | {"by_depth": right_by_depth(trials), "base": base}
     needed = fewest_right(base["correct"], len(trials), settings.min_ratio, settings.margin)
     passed = row["correct"] >= needed
     own, usual = (" ".join(f"{right}/{count}" for right, count in each["by_depth"]) for each in (row, base))

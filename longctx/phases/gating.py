@@ -19,8 +19,8 @@ from longctx.model.decode import Decoder
 from longctx.phases.base import Base
 from longctx.phases.context import StageContext
 from longctx.runtime import console, devices, processes
-from longctx.store.cache import ResultCache
 from longctx.store.folder import read_search
+from longctx.store.result_cache import ResultCache
 from longctx.store.verdict import Verdict
 
 Extra = Callable[[ResultCache], Result]

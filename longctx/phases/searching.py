@@ -60,8 +60,8 @@ def _ramp_problem(windows: SearchWindows, geometry: Geometry) -> Problem:
     if windows.settings.strategy != "memetic":
         raise LongctxError("search.space=ramp needs the memetic strategy. For genetic, set search.space=free.")
     usual = baselines.smooth_ramp(geometry, windows.span)
-    latest = baselines.smooth_ramp(geometry, windows.span, turns=2.5)
-    earliest = baselines.smooth_ramp(geometry, windows.span, turns=3.6, headroom=1.05)
+    latest = baselines.smooth_ramp(geometry, windows.span, turns=4)
+    earliest = baselines.smooth_ramp(geometry, windows.span, turns=5.2, headroom=1.05)
     problem = _problem(windows, geometry, windows.span, {"ramp": usual}, [usual, latest, earliest])
     return replace(problem, floors=latest.factors, ceilings=earliest.factors, polish_steps=0, refine_steps=0)
 

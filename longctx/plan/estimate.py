@@ -86,7 +86,8 @@ class Plan:
         verb = "fits" if self.fits else "does not fit"
         lines.append(f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.")
         lines.append(
-            f"It takes about {self.host_gib:.1f} GiB of host memory, and {self.disk_gib:.1f} GiB of disk before any export."
+            f"It takes about {self.host_gib:.1f} GiB of host memory, "
+            f"and {self.disk_gib:.1f} GiB of disk before any export."
         )
         lines += [f"It takes about {_duration(self.minutes)}."] * time
         lines += [f"Steps: {', '.join(f'{stage} {count}' for stage, count in self.steps.items())}."] * any(

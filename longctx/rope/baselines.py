@@ -72,12 +72,12 @@ def abrupt_family(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
     return {f"abrupt at {cut}": RopeFactors(tuple(np.where(pairs < cut, 1, ratio)), 1.05) for cut in cuts}
 
 
-def smooth_ramp(geometry: Geometry, target: int, turns: float = 3.0, headroom: float = 1.0) -> RopeFactors:
-    """1 for pairs that make `turns` or more in the base's window, rising to the full ratio for those that make one.
+def smooth_ramp(geometry: Geometry, target: int, turns: float = 4.5, headroom: float = 1.0) -> RopeFactors:
+    """1 for pairs that make `turns` or more in the base's window, rising to their most for those that make one.
 
-    An earlier rise, or `headroom` above the ratio, leaves the mixers more to undo. A rise that ends later shows slow
-    pairs angles that the base never saw.
+    That most is somewhat above the ratio, times `headroom`. A base is weakest at the far edge of its window, and so no
+    distance within the target maps to that edge. A higher or earlier rise leaves the adapters more to undo.
     """
-    low, high = geometry.pair_that_turns(turns), geometry.pair_that_turns(1)
+    low, high, ratio = geometry.pair_that_turns(turns), geometry.pair_that_turns(1), target / geometry.window
     rise = np.clip((np.arange(geometry.pairs) - low) / (high - low), 0, 1)
-    return RopeFactors.nearest(rise * math.log(headroom * target / geometry.window), 1.0)
+    return RopeFactors.nearest(rise * math.log(headroom * ratio * min(ratio**0.25, 1.5)), 1.0)

@@ -12,8 +12,8 @@ Outcome = TypeVar("Outcome")
 def with_recipe(attempt: Callable[[str | None], Outcome], is_open: bool, aimed: bool, budgeted: bool) -> Outcome:
     """Call `attempt` with the recipe to use where none is named or remembered.
 
-    The choice `is_open` for a new run on a pretrained model. If it is `aimed` by a target or a budget, it gets `distil`,
-    unless that cannot train this model or never reads one of the keys. Only `distil` can follow a budget.
+    The choice `is_open` for a new run on a pretrained model. If it is `aimed` by a target or a budget, it gets
+    `distil`, unless that cannot train this model or never reads one of the keys. Only `distil` can follow a budget.
     """
     if not is_open:
         return attempt(None)

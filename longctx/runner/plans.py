@@ -23,7 +23,7 @@ def suits(plan: Table, window: int, minutes: float | None) -> bool:
 
 def of_release_71a20cf(remembered: Mapping[str, Any], stage: Stage, base_window: int) -> Table:
     """That release kept one table for the whole run, under `planned`."""
-    flat, keys = tables.flatten(remembered.get("planned", {})), {}
+    flat, keys = tables.flatten(remembered.get("planned", {})), dict[str, Any]()
     for prefix in reversed(stage.spellings("")):
         keys |= {key.removeprefix(prefix): value for key, value in flat.items() if key.startswith(prefix)}
     keys = {key: value for key, value in keys.items() if not key.startswith("at.")}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 MEANINGS = {
     "context": "Gain: the loss that a far passage saves on the text that really follows it, as a share of what it "
@@ -38,7 +39,7 @@ def between(bounds: Sequence[float] | None, form: str, shift: float = 0) -> str:
     return f"{bounds[0] + shift:{form}} to {bounds[1] + shift:{form}}" if bounds else ""
 
 
-def score(row: dict[str, int]) -> str:
+def score(row: dict[str, Any]) -> str:
     return f"{row['correct']}/{row['trials']}"
 
 

@@ -49,10 +49,8 @@ def _result(folder: RunFolder, stages: Sequence[StageStatus]) -> tuple[Path | No
     begun = next((each for each in later if each.state != "pending"), None)
     # An outdated stage still holds the model that it passed with, until it is done again.
     kept = [each for each in later if each.state == "outdated" and each.verdict and each.verdict.passed]
-    if later and (spare := reserve(folder, stages)):
-        earlier = max([spare, *kept], key=lambda each: (each.stage, each is not spare))
-    else:
-        earlier = kept[-1] if kept else None
+    spare = reserve(folder, stages) if later else None
+    earlier = max(filter(None, [spare, *kept]), key=lambda each: (each.stage, each is not spare), default=None)
     if earlier and (not last or failed or (earlier.stage > last.stage and _window(earlier) >= _window(last))):
         return (
             earlier.checkpoint,
@@ -66,10 +64,8 @@ def _result(folder: RunFolder, stages: Sequence[StageStatus]) -> tuple[Path | No
             f"{failed.checkpoint}. The last one that passed is {last.checkpoint}."
         )
     if begun and last.stage == PRETRAIN:
-        return (
-            None,
-            f"{begun.name} is {begun.state}, so {folder.path} holds only its base. Finish it, or name {last.checkpoint}.",
-        )
+        state = f"{begun.name} is {begun.state}, so {folder.path} holds only its base."
+        return None, f"{state} Finish it, or name {last.checkpoint}."
     return last.checkpoint, f"{later[-1].name} is still to run, so {folder.path} means {last.label}." if later else ""
 
 

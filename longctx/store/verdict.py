@@ -51,7 +51,7 @@ class Verdict:
     def summary(self) -> str:
         return "; ".join(f"{self.suite} {r['correct']}/{r['trials']} at {r['length']:,}" for r in self.results)
 
-    def figures(self) -> list[dict[str, str]]:
+    def figures(self) -> list[dict[str, Any]]:
         """The `label`, `text` and `interval` of each figure of the measurements."""
         return [figure for result in self.measurements for figure in result["figures"]]
 
