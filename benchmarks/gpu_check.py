@@ -18,7 +18,6 @@ from xml.etree import ElementTree
 
 import torch
 from common import hardware, llama, random_rows
-from longctx.model.budget import Budget, Hardware
 from transformers import AutoModelForCausalLM
 
 import longctx
@@ -31,6 +30,7 @@ from longctx.model.decode import Decoder
 from longctx.model.language import LanguageModel
 from longctx.phases import distilling
 from longctx.phases.context import StageContext
+from longctx.plan.memory import Hardware, MemoryModel
 from longctx.rope.baselines import smooth_ramp
 from longctx.runtime import devices
 
@@ -61,14 +61,14 @@ def build() -> Any:
     return model.requires_grad_(False)
 
 
-def timed(ctx: Callable[[], object]) -> dict[str, float] | None:
+def timed(work: Callable[[], object]) -> dict[str, float] | None:
     """None if memory ran out. On a CPU the peak is that of the whole process so far."""
     devices.release_memory()
     if GPU:
         torch.cuda.reset_peak_memory_stats()
     started = time.perf_counter()
     try:
-        ctx()
+        work()
         if GPU:
             torch.cuda.synchronize()
     except torch.OutOfMemoryError:
@@ -81,12 +81,13 @@ def against_the_plan() -> dict[str, Any]:
     recipe = longctx.load_recipe(
         "distil", {"data.source": "builtin", "data.train_tokens": 99_000, "data.eval_tokens": 9000}
     )
-    budget, settings = Budget.of(CONFIG, recipe.runtime, Hardware.here(recipe.runtime)), recipe.extend.train
+    memory, settings = MemoryModel.of(CONFIG, recipe.runtime, Hardware.here(recipe.runtime)), recipe.extend.train
     model = LanguageModel(build(), recipe.runtime)
     window, factors = model.rotary.geometry.window, smooth_ramp(model.rotary.geometry, TARGET)
     tokenizer = train_tokenizer([Document("this file", [Path(__file__).read_text()])], 512)
     ctx = StageContext(Stage("extend", TARGET), Path(), recipe, Splits(recipe.data, tokenizer))
-    objective = distilling.objective_for(ctx, model, factors, distilling.lessons_for(ctx, window, TARGET))
+    data = distilling.data_for(ctx, window, TARGET)
+    objective = distilling.objective_for(model, factors, data, data)
     optimizer, accelerator = objective.optimizer(), devices.new_accelerator(recipe.runtime)
 
     def step(objective: Any, optimizer: Any, number: int) -> None:
@@ -96,11 +97,11 @@ def against_the_plan() -> dict[str, Any]:
 
     names = ("distil: recording and the first step", "distil: a step")
     found = {name: timed(functools.partial(step, objective, optimizer, at)) for at, name in enumerate(names)}
-    planned = dict.fromkeys(names, budget.training(settings, window, TARGET))
+    planned = dict.fromkeys(names, memory.training(settings, window, TARGET))
     del objective, optimizer
     model.install(factors)
     found["gate: one prompt"] = timed(lambda: Decoder(model)(random_rows(1, TARGET - 8, CONFIG.vocab_size).ids[0], 8))
-    planned["gate: one prompt"] = budget.gate(TARGET, 1)
+    planned["gate: one prompt"] = memory.gate(TARGET)
     return {name: (found[name] or {}) | {"planned_gib": planned[name].peak / devices.GIB} for name in found}
 
 

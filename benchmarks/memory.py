@@ -15,12 +15,12 @@ import time
 import psutil
 import torch
 from common import hardware, in_fresh_process, print_table, random_rows
-from longctx.model.budget import Budget, Hardware
 
 import longctx
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.sections.train import TrainSettings
 from longctx.model.language import LanguageModel
+from longctx.plan.memory import Hardware, MemoryModel
 from longctx.runtime import devices
 from longctx.runtime.devices import GIB
 from longctx.train.parameters import new_optimizer
@@ -94,9 +94,9 @@ def plan() -> None:
         (SMOL, "train", 2_048),
         (PYTHIA, "evaluate", 16_384),
     ):
-        budget = Budget.of(longctx.Checkpoint.open(name).config, runtime, Hardware.here(runtime))
+        memory = MemoryModel.of(longctx.Checkpoint.open(name).config, runtime, Hardware.here(runtime))
         phase = (
-            budget.training(TrainSettings(batch_rows=1), length, None) if work == "train" else budget.scoring(length)
+            memory.training(TrainSettings(batch_rows=1), length, None) if work == "train" else memory.scoring(length)
         )
         planned, measured = phase.peak / GIB, measure(name, "longctx", work, length)["peak"]
         rows.append(

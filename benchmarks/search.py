@@ -24,11 +24,11 @@ import longctx
 from longctx.config.sections.data import DataSettings
 from longctx.config.sections.search import SearchSettings
 from longctx.config.suites import load_suite
-from longctx.data.mixture import Mixture
-from longctx.data.needles import Prompter
 from longctx.data.splits import Splits
 from longctx.evals import retrieval
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
+from longctx.examples.mixture import Mixture
+from longctx.examples.needles import Prompter
 from longctx.model.decode import Decoder
 from longctx.model.language import LanguageModel
 from longctx.model.spec import geometry_of

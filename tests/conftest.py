@@ -133,3 +133,12 @@ def start(recipe, books, tmp_path):
 @pytest.fixture
 def copied(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "copy")
+
+
+@pytest.fixture
+def paced(monkeypatch):
+    """A machine on which a step takes 90 seconds and all else hardly any time, so that a plan has few steps."""
+    from longctx.plan.pace import Pace
+
+    pace = Pace(per_token=1e-5, per_pair=1e-9, head=1e-6, decode=1e-4, record=0, step_row=90, load=0.01)
+    monkeypatch.setattr("longctx.runner.plans.measure_pace", lambda *_: pace)

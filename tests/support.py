@@ -192,3 +192,7 @@ def two_processes(tmp_path, when, *arguments, **variables):
         timeout=300,
         env=os.environ | variables,
     )
+
+
+def budgeted(flags):
+    return [flag for flag in flags if ".steps=" not in str(flag)]

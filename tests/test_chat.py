@@ -11,8 +11,8 @@ from support import checkpoint_of, prose, ramp, stock
 from longctx import LongctxError
 from longctx.config.sections.data import DataSettings
 from longctx.data import survey
-from longctx.data.conversations import Conversations
 from longctx.data.splits import Splits
+from longctx.examples.conversations import Conversations
 from longctx.train import next_token
 
 PROMPT = "{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"

@@ -18,10 +18,10 @@ from longctx.config.sections.windows import WindowSettings
 from longctx.config.suites import load_suite
 from longctx.data import readers
 from longctx.data import tokenizer as tokenizing
-from longctx.data.mixture import Mixture
-from longctx.data.needles import Prompter
 from longctx.data.splits import Splits
-from longctx.data.windows import cut_window, window_starts
+from longctx.examples.mixture import Mixture
+from longctx.examples.needles import Prompter
+from longctx.examples.windows import cut_window, window_starts
 
 TEXTS = [prose(1, 40) + '\n"quoted", too', "NA", "007", prose(2, 60)]
 

@@ -72,6 +72,14 @@ def test_recall_is_shown_beside_the_local_score(cli, server, tiny_base, books):
     assert server.paths[-1] == "/api/generate"
 
 
+def test_questions_are_asked_of_a_server(cli, server, tiny_base, books, tmp_path):
+    (tmp_path / "asked.csv").write_text("document,question,answer\nIt sank in 1912.,When?,1912\nIt sank.,Where?,Oslo\n")
+    command = ["eval", "questions", tmp_path / "asked.csv", "--endpoint", server.url, "--tokenizer", tiny_base]
+    done = cli(*command, "--data", books, "--json")
+    assert done.code == 0 and [trial["correct"] for trial in done.json["trials"]] == [True] * 3 + [False] * 3
+    assert cli(*command, "--data", books, "--min-accuracy", 0.6).code == 3
+
+
 def test_a_key_is_never_shown(cli, server, tiny_base):
     server.status = 401
     for url in (server.url, server.url.replace("//", f"//me:{KEY}@")):

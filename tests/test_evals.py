@@ -10,10 +10,10 @@ from support import TEMPLATE, checkpoint_of, prose, stock
 import longctx
 from longctx.config.suites import load_suite
 from longctx.config.tables import bundled_names
-from longctx.data.needles import Prompter
 from longctx.evals import retrieval
 from longctx.evals.intervals import perplexity_interval, proportion_interval
 from longctx.evals.retrieval import Evaluator, Trial
+from longctx.examples.needles import Prompter
 
 SUITES = bundled_names("eval")
 TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"

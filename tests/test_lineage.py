@@ -73,16 +73,17 @@ def test_a_stage_whose_parent_changed_is_outdated(cli, copied):
     shutil.rmtree(copied / "pretrain")
     assert cli("run", "--run-dir", copied, "--set=pretrain.train.steps=2", "--until", "pretrain").code == 0
     assert states(cli, copied) == {"pretrain": "passed", "extend-384": "outdated", "recover": "outdated"}
-    assert "holds only its base" in cli("export", "--ckpt", copied, "--out", copied / "hf").err
+    assert "the run means the last model that did" in cli("status", "--run-dir", copied).out
     assert cli("run", "--run-dir", copied).code == 0
     assert set(states(cli, copied).values()) == {"passed"}
 
 
-def test_a_failed_run_does_not_export_its_base(cli, copied, tmp_path):
-    assert cli("run", "--run-dir", copied, "--set=extend.gate.min_accuracy=0.9").code == 3
-    refused = cli("export", "--ckpt", copied, "--out", tmp_path / "hf")
+def test_a_failed_run_does_not_export_its_base(cli, start, tmp_path):
+    run = tmp_path / "run"
+    assert cli("run", *start, "--set=extend.gate.min_accuracy=0.9").code == 3
+    refused = cli("export", "--ckpt", run, "--out", tmp_path / "hf")
     assert refused.code == 2 and "extend-384 failed its gate" in refused.err
-    assert cli("export", "--ckpt", copied / "extend-384" / "checkpoint", "--out", tmp_path / "hf").code == 0
+    assert cli("export", "--ckpt", run / "extend-384" / "checkpoint", "--out", tmp_path / "hf").code == 0
     assert "The gate failed" in (tmp_path / "hf" / "README.md").read_text()
 
 

@@ -5,16 +5,18 @@ import re
 import shutil
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 import torch
+from scipy.stats import binom
 from support import TEMPLATE, checkpoint_of, prose, ramp, stock
 
 import longctx
 from longctx.config.sections.data import DataSettings
-from longctx.config.sections.gate import DriftSettings, FarLossSettings, RecallSettings
+from longctx.config.sections.gate import GateSettings, RecallSettings
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.data.splits import Splits
-from longctx.evals import comparison, drift, far_loss, harness, reading, recall
+from longctx.evals import comparison, drift, far_loss, harness, passes, recall
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
 from longctx.store.result_cache import ResultCache
@@ -23,7 +25,7 @@ WINDOW, TARGET = 600, 2400
 AS_THE_RUN = "--set=runtime.precision=fastest"
 
 
-def subject_of(folder, model, tokenizer, factors=None):
+def eval_model(folder, model, tokenizer, factors=None):
     return EvalModel(
         folder.name, longctx.Checkpoint.open(checkpoint_of(folder, model, tokenizer, factors)), RuntimeSettings()
     )
@@ -37,7 +39,7 @@ def model():
 @pytest.fixture
 def ctx(tmp_path, model, tokenizer, books):
     text = Splits(DataSettings(source=str(books)), tokenizer).test
-    return EvalContext(subject_of(tmp_path / "base", model, tokenizer), text, 0, ResultCache())
+    return EvalContext(eval_model(tmp_path / "base", model, tokenizer), text, 0, ResultCache())
 
 
 @dataclass
@@ -53,7 +55,10 @@ class Reader:
     def read(self, document, tail, total):
         return torch.full((tail,), 3.0 if len(document) > self.clear else 2.0)
 
-    def __call__(self, prompt, count, stop, total):
+    def answers(self, document, questions, counts, stop, total):
+        return [self._answer(torch.cat([document, ids]), n, total) for ids, n in zip(questions, counts, strict=True)]
+
+    def _answer(self, prompt, count, total):
         assert len(prompt) + count <= total
         text = self.tokenizer.decode(prompt[-self.reach :])
         name = re.findall(r"of the (\w+) is$", text)[0] if self.by_name else r"\w+"
@@ -62,10 +67,10 @@ class Reader:
 
 
 def read_by(monkeypatch, ctx, reader):
-    """A subject that reads as `reader` does, beside a base that reads without fault."""
+    """A model that reads as `reader` does, beside a base that reads without fault."""
     longer = replace(ctx.base, label="long").under_yarn(TARGET)
     monkeypatch.setattr(EvalModel, "load", lambda self: reader if self is longer else Reader(reader.tokenizer))
-    monkeypatch.setattr(reading, "Decoder", lambda loaded: loaded)
+    monkeypatch.setattr(passes, "Decoder", lambda loaded: loaded)
     return longer
 
 
@@ -75,49 +80,56 @@ def read_by(monkeypatch, ctx, reader):
 def test_recall_fails_a_model_that_sees_only_its_old_window_ignores_the_name_or_runs_on(
     monkeypatch, ctx, tokenizer, flaw, most
 ):
-    result = recall.measure(read_by(monkeypatch, ctx, Reader(tokenizer, **flaw)), ctx, RecallSettings(), TARGET)
+    result = recall.measure(read_by(monkeypatch, ctx, Reader(tokenizer, **flaw)), ctx, GateSettings(), TARGET)
     assert result.results[0]["correct"] <= most and "the base has 32/32" in result.failures[0]
 
 
 def test_a_faultless_reader_passes_recall_and_far_loss(monkeypatch, ctx, tokenizer):
-    subject = read_by(monkeypatch, ctx, Reader(tokenizer))
-    result = recall.measure(subject, ctx, RecallSettings(), TARGET)
+    longer = read_by(monkeypatch, ctx, Reader(tokenizer))
+    result = recall.measure(longer, ctx, GateSettings(), TARGET)
     assert not result.failures and result.results[0]["by_depth"] == [[8, 8]] * 4
-    assert not far_loss.measure(subject, ctx, FarLossSettings(), TARGET).failures
+    assert not far_loss.measure(longer, ctx, GateSettings(), TARGET).failures
+
+
+@pytest.mark.parametrize("accuracy", [0.2, 0.5, 0.8])
+def test_recall_passes_an_equal_model_19_times_in_20_and_seldom_one_that_is_far_worse(accuracy):
+    settings, counts = RecallSettings(), np.arange(97)
+    assert settings.texts * settings.facts == 96
+    needed = np.array([recall.fewest_right(base, 96, settings.min_ratio, settings.margin) for base in counts])
+    equal, worse = (binom.pmf(counts, 96, accuracy) @ binom.sf(needed - 1, 96, p) for p in (accuracy, accuracy / 8))
+    assert equal >= 0.95 and worse < 0.15
 
 
 def test_far_loss_fails_a_model_that_far_tokens_confuse(monkeypatch, ctx, tokenizer):
-    result = far_loss.measure(
-        read_by(monkeypatch, ctx, Reader(tokenizer, clear=WINDOW)), ctx, FarLossSettings(), TARGET
-    )
+    result = far_loss.measure(read_by(monkeypatch, ctx, Reader(tokenizer, clear=WINDOW)), ctx, GateSettings(), TARGET)
     assert result.results[0]["ratio"] == pytest.approx(torch.e) and "above 1.02" in result.failures[0]
 
 
 def test_a_cropped_base_recalls_only_the_last_quarter(monkeypatch, ctx, tokenizer):
     read_by(monkeypatch, ctx, Reader(tokenizer))
-    by_depth = recall.measure(replace(ctx.base, crops=True), ctx, RecallSettings(), TARGET).results[0]["by_depth"]
+    by_depth = recall.measure(replace(ctx.base, crops=True), ctx, GateSettings(), TARGET).results[0]["by_depth"]
     assert [right for right, _ in by_depth[:3]] == [0, 0, 0] and by_depth[3][0] > 0
 
 
-def test_a_reading_is_exactly_its_length_and_asks_the_same_at_every_length(ctx, tokenizer):
-    short, long = (reading.set_paper(tokenizer, ctx.text, length, 0, 1) for length in (WINDOW, TARGET))
-    assert len(long.document) + max(len(each.ids) + each.room for each in long.questions) == TARGET
+def test_a_recall_document_is_exactly_its_length_and_asks_the_same_at_every_length(ctx, tokenizer):
+    short, long = (passes.recall_document(tokenizer, ctx.text, length, 0, 1, 8) for length in (WINDOW, TARGET))
+    assert len(long.ids) + max(len(each.ids) + each.room for each in long.questions) == TARGET
     assert [each.expected for each in short.questions] == [each.expected for each in long.questions]
-    assert not re.search(r"\d", tokenizer.decode(long.document[long.is_text]))
+    assert not re.search(r"\d", tokenizer.decode(long.ids[long.is_text]))
 
 
 def test_drift_passes_the_base_and_fails_a_model_that_has_moved(tmp_path, ctx, model, tokenizer):
-    same = drift.measure(ctx.base, ctx, DriftSettings(), TARGET)
+    same = drift.measure(ctx.base, ctx, GateSettings(), TARGET)
     assert not same.failures and [(row["kl"], row["ratio"]) for row in same.results] == [(0, 1)] * 3
     model.lm_head.weight.data *= 1.5
-    moved = drift.measure(subject_of(tmp_path / "moved", model, tokenizer), ctx, DriftSettings(), TARGET)
+    moved = drift.measure(eval_model(tmp_path / "moved", model, tokenizer), ctx, GateSettings(), TARGET)
     assert [row["kind"] for row in moved.results] == ["test text", "code", "technical prose"]
     assert len(moved.failures) == 3
 
 
 def test_drift_is_stock_transformers_loss_and_kl_under_the_served_factors(tmp_path, ctx, model, tokenizer):
-    scaled = subject_of(tmp_path / "scaled", model, tokenizer, ramp(model))
-    row = drift.measure(scaled, ctx, DriftSettings(length=50, windows=1), TARGET).results[0]
+    scaled = eval_model(tmp_path / "scaled", model, tokenizer, ramp(model))
+    row = drift.measure(scaled, ctx, GateSettings(drift={"length": 50, "windows": 1}), TARGET).results[0]
     ids = drift._windows(ctx.text, 50, 1)[0].ids
     served, base = type(model).from_pretrained(tmp_path / "scaled")(ids, labels=ids), model(ids, labels=ids)
     own, expected = (each.logits[0, :-1].log_softmax(-1) for each in (served, base))
@@ -129,13 +141,13 @@ def test_drift_fails_a_chat_model_that_no_longer_ends_its_turn(tmp_path, ctx, mo
     chatty = copy.deepcopy(tokenizer)
     chatty.chat_template = TEMPLATE
     model.model.embed_tokens.weight.data[:, 0] = 50  # every state is then the same, and one logit decides
-    subjects = []
+    models = []
     for name, logit in (("stops", 9), ("rambles", -9)):
         model.lm_head.weight.data[chatty.eos_token_id, 0] = logit
-        subjects.append(subject_of(tmp_path / name, model, chatty))
-    ctx = replace(ctx, base=subjects[0])
-    assert not drift.measure(subjects[0], ctx, DriftSettings(), TARGET).failures
-    failures = " ".join(drift.measure(subjects[1], ctx, DriftSettings(), TARGET).failures)
+        models.append(eval_model(tmp_path / name, model, chatty))
+    ctx = replace(ctx, base=models[0])
+    assert not drift.measure(models[0], ctx, GateSettings(), TARGET).failures
+    failures = " ".join(drift.measure(models[1], ctx, GateSettings(), TARGET).failures)
     assert (
         "it ends 0 of 12 turns, and the base ends 12" in failures and "KL from the base on its own answers" in failures
     )
@@ -162,8 +174,10 @@ def test_a_comparison_says_plainly_when_the_result_is_no_better(right, kl, bette
 def test_compare_reuses_the_gate_and_reaches_the_report_and_the_card(cli, distilled, tiny_base, tmp_path):
     run = shutil.copytree(distilled, tmp_path / "run")
     found = cli("compare", "--run-dir", run, "--with", tiny_base, "--json").json
+    gate = longctx.run_status(run)[-1].verdict.measurements
+    assert found["table"][1][0] == "Gain on code at 1,536"
     assert found["table"][0] == ["", "base, cropped", "YaRN", "result", str(tiny_base)] and not found["better"]
-    assert found["models"]["result"][1:] == longctx.run_status(run)[-1].verdict.measurements
+    assert found["models"]["result"][2:] == gate[1:] and found["models"]["result"][0] == gate[0]
     cache = (run / "memo.json").stat().st_mtime_ns
     assert "no better than free YaRN" in cli("compare", "--run-dir", run).out
     assert (run / "memo.json").stat().st_mtime_ns == cache
@@ -197,7 +211,7 @@ def test_generate_equals_stock_transformers_and_never_cuts_its_input(cli, tmp_pa
     assert "leaves no room" in cli(*command).err
 
 
-def test_ruler_uses_the_harness_prompts_and_scoring(cli, tiny_base, tokenizer):
+def test_ruler_uses_the_harness_prompts_and_scoring(cli, tiny_base, tokenizer, monkeypatch):
     pytest.importorskip("lm_eval")
     command = ["eval", "ruler", "--ckpt", tiny_base, "--tasks", "niah_single_1", "--trials", 2, "--lengths", 1024]
     found = cli(*command, "--yarn", "--json").json
@@ -210,4 +224,10 @@ def test_ruler_uses_the_harness_prompts_and_scoring(cli, tiny_base, tokenizer):
         request["prompt"].endswith("mentioned in the provided text is") and request["expected"][0] in request["prompt"]
     )
     assert harness.score("it is 12 or 34", ["12", "56"]) == 0.5
+
+    def finds(_decoder, prompt, *_):
+        return tokenizer.encode(re.search(r"\d{7}", tokenizer.decode(prompt))[0])
+
+    monkeypatch.setattr("longctx.model.decode.Decoder.__call__", finds)
+    assert cli(*command, "--json").json["results"][0]["score"] == 1
     assert "--tasks takes" in cli(*command, "--tasks", "nothing").err

@@ -18,9 +18,9 @@ from longctx.config.sections.search import SearchSettings
 from longctx.config.sections.windows import WindowSettings
 from longctx.config.stage import PRETRAIN, Stage, stages_of
 from longctx.config.suites import load_suite
-from longctx.data.needles import Prompter
 from longctx.data.splits import Splits
-from longctx.data.windows import cut_window
+from longctx.examples.needles import Prompter
+from longctx.examples.windows import cut_window
 from longctx.phases import gating
 from longctx.phases.context import StageContext
 from longctx.search.fitness import SearchWindows

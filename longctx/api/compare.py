@@ -23,10 +23,10 @@ from longctx.plan import estimate
 from longctx.runner import session
 from longctx.runner.request import Request
 from longctx.runtime import console, processes
-from longctx.store.cache import ResultCache
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import CHECKPOINT, COMPARISON, DEFAULT_RUN_DIR, RunFolder
 from longctx.store.outcome import resolve_checkpoint
+from longctx.store.result_cache import ResultCache
 
 
 def _measured(model: EvalModel, ctx: EvalContext, gate: GateSettings, lengths: list[int], drift: bool) -> list[Result]:

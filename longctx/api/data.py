@@ -8,9 +8,9 @@ from longctx.config import recipes
 from longctx.config.recipes import Data, Overrides
 from longctx.config.sections.data import DataSettings
 from longctx.data import survey
-from longctx.data.conversations import Conversations
 from longctx.data.sources import open_sources
 from longctx.data.splits import Splits
+from longctx.examples.conversations import Conversations
 from longctx.model import build
 from longctx.phases.base import Base
 from longctx.runner.request import Request

@@ -9,11 +9,11 @@ from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
 from longctx.config.sections.gate import GateSettings
 from longctx.config.suites import load_suite
-from longctx.data.needles import Prompter
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals import retrieval
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
+from longctx.examples.needles import Prompter
 from longctx.model.decode import Decoder
 from longctx.plan import estimate
 from longctx.runtime import console

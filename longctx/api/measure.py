@@ -19,10 +19,10 @@ from longctx.evals.measurements import MEASUREMENTS
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.plan import estimate
 from longctx.runtime import console
-from longctx.store.cache import ResultCache
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import CHECKPOINT, RUN, SUPERSEDED
 from longctx.store.outcome import resolve_checkpoint
+from longctx.store.result_cache import ResultCache
 
 _COUNTED = {"context": "passages", "recall": "texts", "far_loss": "texts", "drift": "windows"}
 """The key that `trials` sets."""

@@ -13,13 +13,13 @@ from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
 from longctx.config.sections.gate import GateSettings, RecallSettings
 from longctx.config.suites import load_suite
-from longctx.data.needles import Prompter
 from longctx.data.questions import read_questions
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals import passes, retrieval
 from longctx.evals.endpoint import Endpoint, Server
 from longctx.evals.questions import QuestionSuite, ask_all
+from longctx.examples.needles import Prompter
 from longctx.model.decode import Decoder
 from longctx.runner import session
 from longctx.runtime import console

@@ -1,1 +1,1 @@
-"""Sources, the tokenized corpus, and the windows cut from it."""
+"""From sources to tokenized corpora, and the user's questions."""

@@ -10,11 +10,11 @@ from longctx.batch import Batch
 from longctx.config.sections.train import TrainSettings
 from longctx.data import chat
 from longctx.data.corpus import Corpus
-from longctx.data.passages import MOST_COPIED, copied_share
 from longctx.data.tokenizer import encode
-from longctx.data.windows import SINK_TOKENS
 from longctx.distil.needles import NeedleWriter
 from longctx.distil.retrieval import Haystack
+from longctx.examples.passages import MOST_COPIED, copied_share
+from longctx.examples.windows import SINK_TOKENS
 
 _SEQUEL, _BREAK, _HAYSTACK = 1 / 4, 1 / 16, 3 / 8
 """As shares of a row: a sequel, the unrelated tokens just before it, and a drill's haystack."""

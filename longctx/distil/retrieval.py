@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from longctx.batch import SHARED, Batch
 from longctx.data.tokenizer import encode, encode_text
-from longctx.data.windows import SINK_TOKENS
 from longctx.distil.needles import Needle
+from longctx.examples.windows import SINK_TOKENS
 
 _FACT_AT_THE_START = 0.25
 _WHOLE_ANSWERS = 2

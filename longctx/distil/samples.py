@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from longctx.batch import Batch
-from longctx.data.windows import SINK_TOKENS
 from longctx.distil.dataset import DistillationData
 from longctx.distil.positions import FarLayout, PositionMap, far_passage, stretched
 from longctx.distil.qkv_cache import CachedRow
 from longctx.distil.retrieval import Haystack, retrieval_example
+from longctx.examples.windows import SINK_TOKENS
 
 _QUERIES, _ASKING, _UNBROKEN = 1 / 8, 1 / 4, 3 / 8
 """As shares of a row: a sample's queries, the end that they lie in, and the end that keeps its own positions."""

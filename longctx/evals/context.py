@@ -14,11 +14,11 @@ import torch
 from longctx.config.sections.gate import ContextSettings, GateSettings
 from longctx.data import builtin
 from longctx.data.corpus import Corpus
-from longctx.data.passages import Pair, draw_pairs
 from longctx.data.tokenizer import encode
 from longctx.evals import intervals
 from longctx.evals.model import EvalContext, EvalModel, cropped
 from longctx.evals.result import QUARTERS, Result, quarter
+from longctx.examples.passages import Pair, draw_pairs
 from longctx.model.branches import Branch
 from longctx.model.decode import Decoder
 from longctx.runtime import console

@@ -13,13 +13,14 @@ from transformers import PreTrainedTokenizerBase
 
 from longctx.batch import Batch
 from longctx.config.sections.gate import GateSettings
-from longctx.data import builtin, prompts
+from longctx.data import builtin
 from longctx.data.corpus import Corpus
 from longctx.data.tokenizer import turn_enders
-from longctx.data.windows import cut_window
 from longctx.evals import intervals
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
+from longctx.examples import prompts
+from longctx.examples.windows import cut_window
 from longctx.model.decode import continue_all
 from longctx.model.language import LanguageModel
 from longctx.model.loss import chunk_rows

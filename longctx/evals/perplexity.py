@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from longctx.data.corpus import Corpus
-from longctx.data.windows import cut_window, window_starts
 from longctx.evals import intervals
+from longctx.examples.windows import cut_window, window_starts
 from longctx.model.language import LanguageModel
 from longctx.runtime import console, processes
 

@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerBase
 
 from longctx.config.suites import Suite
 from longctx.data.corpus import Corpus
-from longctx.data.needles import Prompter, Task
 from longctx.errors import LongctxError
 from longctx.evals.intervals import proportion_interval
+from longctx.examples.needles import Prompter, Task
 from longctx.runtime import console, processes
 
 Generate = Callable[[torch.Tensor, int, int | None], list[int]]

@@ -70,6 +70,8 @@ class AttentionArgs:
 
     layer: int = 0
     window: int | None = None
+    span: int = 0
+    """The whole sequence's positions, which pick the factor set. A recomputed layer finds them here."""
     skip_bias: SkipBias | None = None
     documents: Tensor | None = None
     masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)

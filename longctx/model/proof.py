@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,15 +11,13 @@ from torch import Tensor
 from longctx.batch import Batch
 from longctx.errors import first_line, is_out_of_memory
 from longctx.model.attention import Unsupported
+from longctx.model.backbone import Backbone
 from longctx.model.hooks import hooked
 from longctx.model.spec import Path
 from longctx.rope.baselines import closed_forms
 from longctx.rope.factors import RopeFactors
 from longctx.rope.geometry import GLOBAL, scaled_config, text_config
 from longctx.rope.portable import portable_start
-
-if TYPE_CHECKING:
-    from longctx.model.language import LanguageModel
 
 _TOKENS = 12
 _WINDOW = 5
@@ -28,7 +26,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
 """On the logits' root mean square difference, as a share of their spread."""
 
 
-def _probe(model: "LanguageModel") -> Batch:
+def _probe(model: Backbone) -> Batch:
     """Ordinary tokens, far from the special ones at either end, with a gap in their positions."""
     size = model.model.get_input_embeddings().weight.shape[0]
     ids = torch.randint(size // 8, size // 2, (1, _TOKENS), generator=torch.Generator().manual_seed(0))
@@ -36,13 +34,13 @@ def _probe(model: "LanguageModel") -> Batch:
     return replace(batch, positions=batch.positions + _TOKENS * (batch.positions >= _TOKENS // 2))
 
 
-def _differs(model: "LanguageModel", ours: Tensor, theirs: Tensor) -> bool:
+def _differs(model: Backbone, ours: Tensor, theirs: Tensor) -> bool:
     coarsest = _TOLERANCE[model.model.get_input_embeddings().weight.dtype]
     return not (ours.float() - theirs).square().mean().sqrt() <= coarsest * theirs.std()
 
 
 @contextmanager
-def _narrowed(model: "LanguageModel") -> Iterator[None]:
+def _narrowed(model: Backbone) -> Iterator[None]:
     """Make every window bind on a short input, so that the comparison covers them too."""
     stated = {key: value for key in _WINDOW_KEYS if (value := getattr(model.config, key, None))}
     spec, settings = model.spec, model.settings
@@ -58,7 +56,7 @@ def _narrowed(model: "LanguageModel") -> Iterator[None]:
             setattr(model.config, key, value)
 
 
-def _failure(model: "LanguageModel", path: Path, batch: Batch, expected: Tensor) -> str | None:
+def _failure(model: Backbone, path: Path, batch: Batch, expected: Tensor) -> str | None:
     if path == "layers" and model.spec.recurrent:
         return "it has recurrent layers"
     if path == "attention" and any(model.spec.windows):
@@ -84,7 +82,7 @@ def _failure(model: "LanguageModel", path: Path, batch: Batch, expected: Tensor)
 
 
 @torch.no_grad()
-def choose_path(model: "LanguageModel") -> tuple[Path, str]:
+def choose_path(model: Backbone) -> tuple[Path, str]:
     """Replace the rotary embedding. Return the fastest path that agrees with the model as it was, and why no faster."""
     batch, reasons = _probe(model), list[str]()
     with _narrowed(model), model.at_own_precision():
@@ -98,7 +96,7 @@ def choose_path(model: "LanguageModel") -> tuple[Path, str]:
     raise Unsupported(f"with another rotary embedding {reasons[-1]}")
 
 
-def _only_sliding_layers_turn(model: "LanguageModel", batch: Batch, usual: Tensor, angles: Any) -> bool:
+def _only_sliding_layers_turn(model: Backbone, batch: Batch, usual: Tensor, angles: Any) -> bool:
     """Give the full-attention layers other angles, and see whether anything changes."""
     swapped: list[Any] = []
 
@@ -112,7 +110,7 @@ def _only_sliding_layers_turn(model: "LanguageModel", batch: Batch, usual: Tenso
 
 
 @torch.no_grad()
-def without_effect(model: "LanguageModel") -> str | None:
+def without_effect(model: Backbone) -> str | None:
     """Why factors would not lengthen its reach, if they would not."""
     batch, rotary = _probe(model), model.rotary
     usual, installed = model.logits(batch), rotary.factors
@@ -127,7 +125,7 @@ def without_effect(model: "LanguageModel") -> str | None:
 
 
 @torch.no_grad()
-def unexportable(model: "LanguageModel", target: int, portable: bool) -> str | None:
+def unexportable(model: Backbone, target: int, portable: bool) -> str | None:
     """Why stock transformers would not apply such factors from a config, if it would not."""
     rotary = model.rotary
     factors = portable_start(rotary.geometry, target) if portable else closed_forms(rotary.geometry, target)["NTK"]
@@ -138,8 +136,7 @@ def unexportable(model: "LanguageModel", target: int, portable: bool) -> str | N
         stock = type(rotary.stock)(text_config(type(config).from_dict(config.to_dict())))
         theirs = stock(x, positions, GLOBAL) if rotary.by_layer_type else stock(x, positions)
         rotary.install(factors)
-        rotary.sequence_length = target
-        pairs = zip(rotary(x, positions), theirs, strict=True)
+        pairs = zip(rotary(x, positions, span=target), theirs, strict=True)
         agrees = all(torch.allclose(ours, other, atol=5e-3) for ours, other in pairs)
     except Exception as error:  # a config validates its RoPE in its own way
         return first_line(error.__cause__ or error)

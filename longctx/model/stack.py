@@ -90,11 +90,13 @@ class Stack:
         positions, window = batch.positions, self.windows[index]
         if self.local[index] and self.close_gaps and args.attend is None:
             positions = positions[:, :1] + torch.arange(batch.length, device=positions.device)
-        binds = window is not None and window < self.rotary.sequence_length
-        return positions, replace(args, layer=index, window=window, skip_bias=None if binds else args.skip_bias)
+        span = self.rotary.sequence_length
+        skip_bias = None if window is not None and window < span else args.skip_bias
+        return positions, replace(args, layer=index, window=window, span=span, skip_bias=skip_bias)
 
     def layer(self, index: int, hidden: Tensor, positions: Tensor, args: AttentionArgs) -> Tensor:
-        angles = (args.rotary or self.rotary)(hidden, positions, self.kinds[index] if self.local[index] else GLOBAL)
+        kind = self.kinds[index] if self.local[index] else GLOBAL
+        angles = (args.rotary or self.rotary)(hidden, positions, kind, args.span)
         named = {"attention_mask": None, "position_embeddings": angles, "position_ids": positions, "longctx": args}
         output = self.base.layers[index](hidden, **named)
         return output[0] if isinstance(output, tuple) else output

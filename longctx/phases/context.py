@@ -16,8 +16,8 @@ from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN, Stage
 from longctx.config.suites import load_suite
 from longctx.data.corpus import Corpus
-from longctx.data.needles import Prompter
 from longctx.data.splits import Splits
+from longctx.examples.needles import Prompter
 from longctx.metrics import Metrics
 from longctx.runtime import devices, processes
 from longctx.store.checkpoint import Checkpoint, Manifest, save_checkpoint

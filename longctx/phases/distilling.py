@@ -14,7 +14,7 @@ from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.sections.train import TrainSettings
 from longctx.config.stage import PRETRAIN, stages_of
 from longctx.config.suites import load_suite
-from longctx.data import builtin, prompts
+from longctx.data import builtin
 from longctx.distil.adapters import projections
 from longctx.distil.dataset import DistillationData
 from longctx.distil.needles import NeedleWriter
@@ -22,6 +22,7 @@ from longctx.distil.objective import Distillation
 from longctx.distil.qkv_cache import PROBE_TOKENS, find_heads
 from longctx.errors import Unsuited
 from longctx.evals import passes
+from longctx.examples import prompts
 from longctx.model.attention import Unsupported
 from longctx.model.decode import continue_all
 from longctx.model.language import LanguageModel

@@ -9,11 +9,11 @@ from transformers import PreTrainedModel
 from longctx.batch import Batch
 from longctx.config.sections.gate import GateSettings
 from longctx.config.sections.train import TrainSettings
-from longctx.data.conversations import Conversations
 from longctx.data.corpus import Corpus
-from longctx.data.mixture import Mixture
 from longctx.errors import LongctxError
 from longctx.evals import intervals
+from longctx.examples.conversations import Conversations
+from longctx.examples.mixture import Mixture
 from longctx.model import build, frozen
 from longctx.model.language import LanguageModel, Scores
 from longctx.phases.base import Base

@@ -9,11 +9,11 @@ from longctx.config.sections.gate import GateSettings
 from longctx.config.sections.search import SearchSettings
 from longctx.config.sections.train import TrainSettings
 from longctx.config.suites import load_suite
-from longctx.data import prompts
 from longctx.data.questions import read_questions
 from longctx.distil.objective import CALIBRATING_ROWS
 from longctx.evals import drift, passes, questions, retrieval
 from longctx.evals.context import Layout
+from longctx.examples import prompts
 from longctx.plan.pace import Pace
 from longctx.runtime import processes
 from longctx.search.run import Problem, most_work

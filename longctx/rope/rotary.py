@@ -1,6 +1,8 @@
 """The one place where factors are installed."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -66,6 +68,15 @@ class Rotary(nn.Module):
         self._scale = torch.tensor(self.geometry.base_scale * factors.attention_scale, dtype=torch.float64)
         self.factors = factors
 
+    @contextmanager
+    def spanning(self, span: int) -> Iterator[None]:
+        """For stock layers, which cannot be given the span as an argument."""
+        before, self.sequence_length = self.sequence_length, span
+        try:
+            yield
+        finally:
+            self.sequence_length = before
+
     def install_genes(self, factors: RopeFactors) -> Tensor:
         """Install one set, and return the log-factors and log-scale as a leaf to differentiate by."""
         self.install(factors)
@@ -83,12 +94,12 @@ class Rotary(nn.Module):
         columns = [self.layout.pairs.index(pair) for pair in range(self.geometry.pairs)]
         return cos[0][:, columns], sin[0][:, columns]
 
-    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = GLOBAL, **_: Any) -> Any:
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = GLOBAL, span: int = 0, **_: Any) -> Any:
         if self.by_layer_type and layer_type != GLOBAL:
             return self.stock(x, position_ids, layer_type)
         # A model that also reads images gives three planes of positions, which for text are the same.
         positions = (position_ids[0] if position_ids.ndim == 3 else position_ids)[..., None].double()
-        is_long = (self.sequence_length or int(position_ids.max()) + 1) > self.geometry.switch
+        is_long = (span or self.sequence_length or int(position_ids.max()) + 1) > self.geometry.switch
         angles = positions * (self._long if is_long else self._short).to(x.device)
         if self.factors.start_tokens:
             angles = torch.where(positions < self.factors.start_tokens, positions * self._base.to(x.device), angles)

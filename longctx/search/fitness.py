@@ -9,9 +9,9 @@ from longctx.batch import Batch
 from longctx.config.sections.search import SearchSettings
 from longctx.config.sections.windows import WindowSettings
 from longctx.data.corpus import Corpus
-from longctx.data.needles import Prompter
-from longctx.data.windows import FULL, cut_window, window_starts
 from longctx.errors import is_out_of_memory
+from longctx.examples.needles import Prompter
+from longctx.examples.windows import FULL, cut_window, window_starts
 from longctx.model import footprint
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices

@@ -8,11 +8,11 @@ from typing import Any
 from longctx import files
 from longctx.data import survey
 from longctx.data.chat import turn_ender
-from longctx.data.conversations import Conversations
 from longctx.data.corpus import Corpus
-from longctx.data.mixture import Mixture
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
+from longctx.examples.conversations import Conversations
+from longctx.examples.mixture import Mixture
 from longctx.phases import gating, training
 from longctx.phases.base import Base
 from longctx.phases.context import StageContext, Trained

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from longctx.data.corpus import Corpus
-from longctx.data.mixture import Mixture
 from longctx.errors import LongctxError
+from longctx.examples.mixture import Mixture
 from longctx.phases import gating, training
 from longctx.phases.base import Base
 from longctx.phases.context import StageContext, Trained

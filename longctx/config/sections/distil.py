@@ -28,7 +28,7 @@ class DistilSettings(Settings):
     """Rows of text that a round records."""
     drill_rows: Annotated[int, Field(gt=0, le=1024)] = 6
     """Haystacks that a round records. Each step plants new facts in one."""
-    code_share: Share = 0.5
+    code_share: Share = 0.35
     """The share of passages that are code, from Python's standard library."""
     sample_share: Share = 0.3
     """The share that the base wrote itself. A chat model, which answers built-in prompts, gets twice this."""

@@ -9,8 +9,8 @@ import torch
 from longctx.batch import Batch
 from longctx.config.sections.windows import WindowSettings
 from longctx.data.corpus import Corpus
-from longctx.data.needles import Task
 from longctx.errors import LongctxError
+from longctx.examples.needles import Task
 
 SINK_TOKENS = 4
 """Models park spare attention on the first tokens, so those stand only for themselves."""

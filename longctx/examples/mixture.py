@@ -8,11 +8,11 @@ import numpy as np
 
 from longctx.batch import Batch
 from longctx.config.sections.train import USUAL_STEPS, TrainSettings
-from longctx.data.conversations import Conversations
 from longctx.data.corpus import Corpus
-from longctx.data.needles import Prompter
-from longctx.data.windows import FULL, cut_window, repeat_row
 from longctx.errors import LongctxError
+from longctx.examples.conversations import Conversations
+from longctx.examples.needles import Prompter
+from longctx.examples.windows import FULL, cut_window, repeat_row
 
 _WARM_UP_LENGTH = 48
 
