@@ -11,7 +11,6 @@ from support import budgeted, checkpoint_of, outcome, rows, states, stock
 import longctx
 from longctx.config import tables
 from longctx.config.stage import Stage
-from longctx.store.outcome import resolve_checkpoint
 
 FAILS, PASSES = "--set=extend.gate.min_accuracy=0.9", "--set=extend.gate.min_accuracy=0"
 
@@ -109,9 +108,9 @@ def test_a_model_is_known_by_its_content_and_is_not_needed_once_copied(
 
 
 def test_a_run_folder_inside_the_data_is_never_text(cli, recipe, books, tmp_path, monkeypatch, interrupt):
-    monkeypatch.chdir(shutil.copytree(books / "train", tmp_path / "data"))
+    monkeypatch.chdir(shutil.copytree(books, tmp_path / "data"))
     interrupt("extend-384", "train", 2)
-    assert [cli("run", "--recipe", recipe, "--data", ".").code for _ in range(2)] == [130, 0]
+    assert [cli("run", "--recipe", recipe, "--data", ".", "--run-dir", "train/run").code for _ in range(2)] == [130, 0]
 
 
 @pytest.mark.parametrize("name", ["compare.json", "recover/verdict.json"])
@@ -135,7 +134,7 @@ def test_a_key_without_effect_under_distil_still_runs_and_says_so(cli, run):
 @pytest.mark.parametrize("seed", range(4))
 def test_no_sequence_of_actions_loses_a_model_or_a_setting(cli, run, interrupt, seed):
     rng, typed, target = random.Random(seed), {}, 1024
-    for _ in range(7):
+    for step in range(7):
         action = rng.choice(["target", "budget", "setting", "seed", "kill", "fail", "mend", "clean"])
         target = rng.choice([768, 1024, 1536]) if action == "target" else target
         change = {
@@ -155,9 +154,10 @@ def test_no_sequence_of_actions_loses_a_model_or_a_setting(cli, run, interrupt, 
         assert done.code in (0, 3, 130), done.err
 
         shown = cli("status", "--run-dir", run, "--json").json
-        assert shown["result"] == str(Path(resolve_checkpoint(run)).resolve()), (action, shown["verdict"])
         result = longctx.Checkpoint.open(shown["result"])
-        assert result.verdict.passed and result.manifest.factors and exported(cli, run) == result.manifest.window
+        assert result.verdict.passed and result.manifest.factors and result.weights(), (action, shown["verdict"])
+        export = cli("export", "--ckpt", run, "--format", "csv", "--out", run.with_name(f"{step}.csv"), "--json").json
+        assert export["checkpoint"] == shown["result"]
         if done.code == 0 and action != "clean":
             assert shown["verdict"].startswith("PASSED") and result.manifest.window == target
             for stage in (Stage("extend", target), Stage("recover")):

@@ -140,7 +140,9 @@ def test_distilling_brings_the_student_back_to_its_teacher(objective_of, precisi
 
 def test_distilling_teaches_a_student_to_read_far_passages_as_its_teacher_does(objective_of):
     base, train = wide(hidden_size=64, initializer_range=0.08), {"steps": 40, "lr": 0.03, "warmup_steps": 2}
-    objective = objective_of(ours(base), ramp(base, scale=1.5), distil={"drills": 0, "drill_from": 0}, **train)
+    own = {"drills": 0, "drill_from": 0, "sequel_weight": 1}
+    train["window"] = "plain"  # a random model cannot tell a passage from a crowd of other keys
+    objective = objective_of(ours(base), ramp(base, scale=1.5), distil=own, **train)
     unseen = objective.record(objective.data, range(500, 506), range(0))
 
     @torch.no_grad()

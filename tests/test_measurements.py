@@ -91,13 +91,13 @@ def test_a_faultless_reader_passes_recall_and_far_loss(monkeypatch, ctx, tokeniz
     assert not far_loss.measure(longer, ctx, GateSettings(), TARGET).failures
 
 
-@pytest.mark.parametrize("accuracy", [0.2, 0.5, 0.8])
+@pytest.mark.parametrize("accuracy", [0.3, 0.5, 0.8])
 def test_recall_passes_an_equal_model_19_times_in_20_and_seldom_one_that_is_far_worse(accuracy):
     settings, counts = RecallSettings(), np.arange(97)
     assert settings.texts * settings.facts == 96
     needed = np.array([recall.fewest_right(base, 96, settings.min_ratio, settings.margin) for base in counts])
-    equal, worse = (binom.pmf(counts, 96, accuracy) @ binom.sf(needed - 1, 96, p) for p in (accuracy, accuracy / 8))
-    assert equal >= 0.95 and worse < 0.15
+    equal, worse = (binom.pmf(counts, 96, accuracy) @ binom.sf(needed - 1, 96, p) for p in (accuracy, accuracy / 4))
+    assert equal >= 0.95 and worse < 0.05
 
 
 def test_far_loss_fails_a_model_that_far_tokens_confuse(monkeypatch, ctx, tokenizer):

@@ -41,7 +41,7 @@ class Projection:
         if self.norm is None:
             return x
         by_token = x.transpose(0, 1)
-        over_all_heads = self.norm.weight.shape == (by_token[0].numel(),)
+        over_all_heads = self.norm.weight.shape == (by_token.shape[1:].numel(),)
         return self.norm(by_token.flatten(1) if over_all_heads else by_token).view(by_token.shape).transpose(0, 1)
 
 

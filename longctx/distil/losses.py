@@ -65,11 +65,8 @@ class Student:
         geometry = Geometry(self.model, self.student_rotary, sample.student, sample.documents, sample.queries)
 
         def attend(inputs: AttentionInputs) -> Tensor:
-            adapter, cached, (rotations, bias) = (
-                self.adapters.each[inputs.layer],
-                cache.layers[inputs.layer],
-                geometry[inputs.layer],
-            )
+            adapter, cached = self.adapters.each[inputs.layer], cache.layers[inputs.layer]
+            rotations, bias = geometry[inputs.layer]
             heads, matrices = adapter.heads, adapter.matrices[adapter.heads.counts[0] :]
             matrices = matrices if inputs.query.requires_grad else matrices.detach()
             query, key = (
@@ -83,9 +80,8 @@ class Student:
 
         batch = replace(Batch.of(ids), positions=sample.student.positions[None, sample.queries]).to(device)
         args = AttentionArgs(attend=attend, rotary=self.student_rotary)
-        return self.stack.normalize(self.stack.run(self.stack.embed(batch.ids), batch, args, range(self.stack.depth)))[
-            0
-        ]
+        hidden = self.stack.run(self.stack.embed(batch.ids), batch, args, range(self.stack.depth))
+        return self.stack.normalize(hidden)[0]
 
     def sequel_loss(self, cache: QKVCache, sample: AttentionSample, cached: CachedRow) -> Tensor:
         """The KL divergence from the teacher, which read the passage in its window, at some of a sequel's tokens."""
