@@ -124,4 +124,5 @@ def export_checkpoint(
             notes.append(f"A CSV holds only the factors. Use them with an attention scale of {scale:.6g}.")
     if (verdict := checkpoint.verdict) and not verdict.passed:
         notes.append(f"Warning: this checkpoint failed its gate ({'; '.join(verdict.failures)}).")
-    return {"path": str(path), "format": format, "differences": gaps, "notes": notes}
+    source = str(Path(checkpoint.source).resolve())
+    return {"path": str(path), "checkpoint": source, "format": format, "differences": gaps, "notes": notes}

@@ -41,6 +41,17 @@ class Round:
     """Each with its first slot in the cache."""
 
 
+@dataclass(frozen=True)
+class Samples:
+    """What one row of a step learns from."""
+
+    transfers: list[tuple[AttentionSample, float]]
+    """Each with its weight."""
+    passage: CachedRow
+    sequel: AttentionSample
+    drills: list[tuple[Batch, AttentionSample]]
+
+
 class Distillation:
     def __init__(
         self, model: LanguageModel, factors: RopeFactors, data: DistillationData, held_out: DistillationData, steps: int
@@ -95,30 +106,30 @@ class Distillation:
                 self.calibrate(self._rounds[number])
         return self._rounds[number]
 
-    def _transfer_samples(self, rows: Round, rng: np.random.Generator) -> list[tuple[AttentionSample, float]]:
-        """Each with its weight."""
+    def samples(self, rows: Round, number: int) -> Samples:
+        data, own, rng = rows.data, self._own, np.random.default_rng([rows.data.seed, 2, number])
         plain = [each for each in rows.texts if not each.row.holds_conversations]
-        passages, samples = [each for each in plain if each.row.sequel], []
+        passages, transfers = [each for each in plain if each.row.sequel], []
         for _ in range(TRANSFERS_A_STEP):
             short, within, far = (among[rng.integers(len(among))] for among in (rows.texts, plain, passages))
-            samples += [
-                (
-                    near_sample(rows.data, short, False, rng),
-                    self._own.chat_weight if short.row.holds_conversations else 1,
-                ),
-                (near_sample(rows.data, within, True, rng), 1),
-                (far_sample(rows.data, far, plain, FOR_TRANSFER, rng), self._own.long_weight),
+            transfers += [
+                (near_sample(data, short, False, rng), own.chat_weight if short.row.holds_conversations else 1),
+                (near_sample(data, within, True, rng), 1),
+                (far_sample(data, far, plain, FOR_TRANSFER, rng), own.long_weight),
             ]
-        return [(sample, weight / TRANSFERS_A_STEP) for sample, weight in samples]
+        passage = passages[number % len(passages)]
+        return Samples(
+            [(sample, weight / TRANSFERS_A_STEP) for sample, weight in transfers],
+            passage,
+            far_sample(data, passage, passages, FOR_SEQUELS, rng),
+            [drill_sample(data, *rows.haystacks[number % len(rows.haystacks)], rng)] if rows.haystacks else [],
+        )
 
     def step_losses(self, rows: Round, number: int, weight: float) -> dict[str, float]:
         """One row's share of a step. With a `weight`, the gradient is added to the adapters'."""
-        own, student, rng = self._own, self.student, np.random.default_rng([rows.data.seed, 2, number])
+        own, student, drawn = self._own, self.student, self.samples(rows, number)
         trained = [self.module.each[layer].matrices for layer in student.rescaled if layer >= self._first_trained]
-        transfers, passages = self._transfer_samples(rows, rng), [each for each in rows.texts if each.row.sequel]
-        passage = passages[number % len(passages)]
-        sequel = far_sample(rows.data, passage, passages, FOR_SEQUELS, rng)
-        drills = [drill_sample(rows.data, *rows.haystacks[number % len(rows.haystacks)], rng)] if rows.haystacks else []
+        transfers, sequel, drills = drawn.transfers, drawn.sequel, drawn.drills
         found = dict.fromkeys(_FIGURES, 0.0) | {"tokens": float(sum(len(sample.slots) for sample, _ in transfers))}
 
         def gradients(loss: Tensor, share: float) -> tuple[Tensor, ...]:
@@ -130,7 +141,7 @@ class Distillation:
             )
             if not own.sequel_weight:
                 return ()
-            loss = student.sequel_loss(rows.cache, sequel, passage)
+            loss = student.sequel_loss(rows.cache, sequel, drawn.passage)
             found["sequel_loss"] = loss.item()
             return gradients(loss, own.sequel_weight)
 
