@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from longctx.cli.commands import app
 from longctx.config import schema
 from longctx.config.recipes import load_recipe
+from longctx.config.tables import flatten
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,6 +22,23 @@ HEAD = """# Settings
 
 Every recipe key, with the default that applies where a recipe is silent. Change one with `--set section.key=value`.
 This page is generated from `longctx/config/sections/` by `python tests/test_docs.py`.
+
+## The keys that you may want to change
+
+| Key | Flag | Change it to |
+|---|---|---|
+| `model.source` | `--model` | Name the model to extend |
+| `extend.targets` | `--target` | Set the new window |
+| `minutes` | `--minutes` | Fit the run into a time |
+| `data.source` | `--data` | Learn and measure on your text |
+| `recover.gate.questions.file` | `--questions` | Gate on your own questions |
+| `seed` | | Repeat a run with other samples |
+| `runtime.precision` | | Choose fp32 or bf16 yourself |
+| `extend.train.steps` | | Train longer after a failed gate |
+| `recover.train.steps` | | Lower the drift on short inputs |
+| `extend.search.portable` | `--portable` | Get factors that every engine can serve |
+| `recover.gate.trials` | | Test more pass keys |
+| `logging.trackers` | | Mirror the metrics to wandb or TensorBoard |
 """
 
 
@@ -51,6 +69,11 @@ def reference():
 
 def test_the_settings_page_matches_the_schema():
     assert (ROOT / "docs" / "settings.md").read_text() == reference(), "run: python tests/test_docs.py"
+
+
+def test_the_keys_that_open_the_settings_page_exist():
+    keys = re.findall(r"^\| `(.*?)`", HEAD, re.M)
+    assert len(keys) == 12 and set(keys) <= set(flatten(schema.Recipe().model_dump()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
