@@ -19,6 +19,8 @@ from longctx.examples.windows import SINK_TOKENS
 _SEQUEL, _BREAK, _HAYSTACK = 1 / 4, 1 / 16, 3 / 8
 """As shares of a row: a sequel, the unrelated tokens just before it, and a drill's haystack."""
 _TRIES_FOR_A_SEQUEL = 4
+_ROWS_AN_EXCERPT = 9
+"""Among this many consecutive rows, those of the user's text all come from one excerpt of the target's length."""
 _REPEATED_HAYSTACK = 0.15
 _IN_CHAT = 0.5
 _GOLDEN = 0.618034
@@ -31,6 +33,8 @@ class Row:
     ending: int = 0
     """If not 0, the row is a passage and then, after a gap, this many tokens: some unrelated ones, and the sequel."""
     sequel: int = 0
+    excerpt: range | None = None
+    """The part of the user's text that it was cut from. Rows that share one could lie in the same long prompt."""
 
     @property
     def holds_conversations(self) -> bool:
@@ -55,8 +59,14 @@ class DistillationData:
     def length(self) -> int:
         return min(self.settings.skip_tokens, self.base_window)
 
-    def _cut(self, corpus: Corpus, count: int, rng: np.random.Generator) -> np.ndarray:
-        return corpus.ids(rng.integers(len(corpus) - count + 1) + np.arange(count))
+    def _cut(self, corpus: Corpus, count: int, rng: np.random.Generator, within: range | None = None) -> np.ndarray:
+        within = within or range(len(corpus))
+        return corpus.ids(rng.integers(within.start, within.stop - count + 1) + np.arange(count))
+
+    def _excerpt(self, number: int) -> range:
+        size, rng = min(self.target, len(self.text)), np.random.default_rng([self.seed, 3, number // _ROWS_AN_EXCERPT])
+        start = int(rng.integers(len(self.text) - size + 1))
+        return range(start, start + size)
 
     def _own_text(self, rng: np.random.Generator) -> Row:
         width = self.samples.shape[1]
@@ -66,17 +76,17 @@ class DistillationData:
             row = replace(row, documents=(row.positions // width).int() + 1, positions=row.positions % width)
         return Row(row)
 
-    def passage_row(self, corpus: Corpus, rng: np.random.Generator) -> Row:
+    def passage_row(self, corpus: Corpus, rng: np.random.Generator, excerpt: range | None = None) -> Row:
         """A passage that its sequel does not merely copy, with the sequel a random way on in the base's window."""
         head, sequel, other = self.text.start_tokens, *(max(1, int(s * self.length)) for s in (_SEQUEL, _BREAK))
         for _ in range(_TRIES_FOR_A_SEQUEL):
-            ids = self._cut(corpus, self.length - len(head) - other, rng)
+            ids = self._cut(corpus, self.length - len(head) - other, rng, excerpt)
             if copied_share(ids[:-sequel], ids[-sequel:]) <= MOST_COPIED:
                 break
         unrelated = self._cut(self.code if rng.random() < 0.5 else self.text, other, rng)
         row = Batch.of(torch.from_numpy(np.concatenate([head, ids[:-sequel], unrelated, ids[-sequel:]])))
         row.positions[:, -other - sequel :] += int((self.base_window - self.length) * rng.uniform(0.1, 0.6))
-        return Row(row, other + sequel, sequel)
+        return Row(row, other + sequel, sequel, excerpt)
 
     def row(self, number: int, passage: bool = False) -> Row:
         """The base's own text, code and the user's text are interleaved, so even a few rows hold all three."""
@@ -84,7 +94,9 @@ class DistillationData:
         own = shares.sample_share * (2 if self.tokenizer.chat_template else 1) if len(self.samples) else 0
         if not passage and number * _GOLDEN % 1 < own:
             return self._own_text(rng)
-        return self.passage_row(self.code if number * _GOLDEN**0.5 % 1 < shares.code_share else self.text, rng)
+        if number * _GOLDEN**0.5 % 1 < shares.code_share:
+            return self.passage_row(self.code, rng)
+        return self.passage_row(self.text, rng, self._excerpt(number))
 
     def haystack(self, number: int) -> Haystack:
         rng, count = np.random.default_rng([self.seed, 1, number]), max(int(_HAYSTACK * self.length), 4 * SINK_TOKENS)

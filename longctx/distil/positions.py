@@ -48,9 +48,9 @@ class FarLayout:
 
     passage: int
     far: int
-    """Unrelated keys beyond the base's window."""
+    """Other rows' keys beyond the base's window."""
     near: int
-    """Unrelated keys inside it."""
+    """Such keys inside it."""
     ending: int
     """The unbroken end, which holds the queries."""
 
@@ -61,7 +61,7 @@ def far_passage(
     """The student's and the teacher's positions for a passage that lies beyond the base's `window`.
 
     Inside that window the two agree. The teacher finds the passage in the window's far half at full weight, and the
-    unrelated far keys there with a total weight of `far_weight` windows, whatever the `span`.
+    other far keys there with a total weight of `far_weight` windows, whatever the `span`.
     """
     edge, half = max(span - window, 1), window // 2
     start = max(0.0, rng.uniform(-_AT_THE_START, 1 - _AT_THE_START)) / (1 - _AT_THE_START)

@@ -79,17 +79,27 @@ def near_sample(data: DistillationData, cached: CachedRow, stretch: bool, rng: n
     return AttentionSample(cached.start + tokens, batch.documents[0, tokens], queries, *[placed.at(tokens)] * 2)
 
 
+def _keys_of(rows: Sequence[CachedRow], count: int, rng: np.random.Generator) -> np.ndarray:
+    slots = [each.start + np.arange(SINK_TOKENS, each.row.batch.length) for each in rows]
+    return rng.choice(np.concatenate(slots), count)
+
+
 def far_sample(
     data: DistillationData, cached: CachedRow, rows: Sequence[CachedRow], crowd: Crowd, rng: np.random.Generator
 ) -> AttentionSample:
-    """Queries in a sequel whose passage lies beyond the base's window, among keys from the other `rows`."""
+    """Queries in a sequel whose passage lies beyond the base's window, among keys from the other `rows`.
+
+    The far keys come from its own excerpt where they can. A long prompt is mostly one document, whose words recur, and
+    a student that has met only unrelated far text lets those draw attention from the near text.
+    """
     row, gains = cached.row, cached.gains
     assert gains is not None
     own = cached.start + np.arange(row.batch.length)
     layout = FarLayout(len(own) - 1 - row.ending, _share(crowd.far, data), _share(crowd.near, data), row.ending)
     others = [each for each in rows if each is not cached] or rows
-    unrelated = np.concatenate([each.start + np.arange(SINK_TOKENS, each.row.batch.length) for each in others])
-    slots = np.concatenate([own[: -row.ending], rng.choice(unrelated, layout.far + layout.near), own[-row.ending :]])
+    alike = [each for each in others if row.excerpt and each.row.excerpt == row.excerpt] or others
+    far, near = _keys_of(alike, layout.far, rng), _keys_of(others, layout.near, rng)
+    slots = np.concatenate([own[: -row.ending], far, near, own[-row.ending :]])
     chances = crowd.key_tokens * gains / gains.sum() + (1 - crowd.key_tokens) / row.sequel
     picked = np.sort(rng.choice(row.sequel, min(row.sequel, _share(crowd.queries, data)), replace=False, p=chances))
     far_weight = _FAR_WINDOWS * data.settings.distil.far_share

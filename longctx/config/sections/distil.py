@@ -12,7 +12,7 @@ class DistilSettings(Settings):
     """Named facts in a recall drill. With 0 there are no drills."""
     drill_weight: Weight = 0.007
     """The weight of an answer's loss, beside the attention transfer."""
-    sequel_weight: Weight = 0.03
+    sequel_weight: Weight = 0.04
     """The weight of the KL divergence from the teacher on a far passage's sequel."""
     drill_from: Fraction = 0.17
     """Drills and sequels leave this share of the layers, the lowest ones, alone."""
@@ -21,7 +21,7 @@ class DistilSettings(Settings):
     chat_weight: Weight = 4.0
     """The weight of attention transfer on a chat model's own answers."""
     far_share: Annotated[float, Field(gt=0, le=1)] = 0.06
-    """The teacher's total weight for unrelated far text: this share of three windows, at any target."""
+    """The teacher's total weight for far text besides the passage: this share of three windows, at any target."""
     round_steps: Positive = 60
     """About this many steps use the same recorded rows."""
     text_rows: Annotated[int, Field(gt=0, le=1024)] = 18
