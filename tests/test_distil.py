@@ -146,15 +146,33 @@ def test_distilling_teaches_a_student_to_read_far_passages_as_its_teacher_does(o
     unseen = objective.record(objective.data, range(500, 506), range(0))
 
     @torch.no_grad()
-    def divergence():
+    def errors():
         rng, student = np.random.default_rng(0), objective.student
         samples = [(far_sample(objective.data, each, unseen.texts, FOR_SEQUELS, rng), each) for each in unseen.texts]
+        attention = sum(student.transfer_loss(unseen.cache, sample) for sample, _ in samples)
         with hooked(objective.module.hooks(0)):
-            return sum(student.sequel_loss(unseen.cache, *each) for each in samples)
+            return attention, sum(student.sequel_loss(unseen.cache, *each) for each in samples)
 
-    before = divergence()
+    before = errors()
     optimise(objective, objective.settings, objective.model.settings)
-    assert divergence() < 0.7 * before
+    attention, predictions = errors()
+    assert attention < 0.7 * before[0]
+    assert predictions < before[1]  # they have a floor: the teacher made its own with no other keys around
+
+
+def test_the_far_keys_around_a_passage_of_the_users_text_come_from_its_own_excerpt(objective_of):
+    objective, rng = objective_of(ours(wide())), np.random.default_rng(0)
+    rows = recorded(objective, 18).texts
+    owner = [each for each in rows for _ in range(each.row.batch.length)]
+    of_text = [each for each in rows if each.row.excerpt]
+    assert len({each.row.excerpt for each in of_text}) == 2
+    for cached in of_text:
+        excerpt, ids = objective.data.text.ids(np.array(cached.row.excerpt)), cached.row.batch.ids[0].numpy()
+        assert len(excerpt) == 1024 and ids[-cached.row.sequel :].tobytes() in excerpt.astype(ids.dtype).tobytes()
+        sample = far_sample(objective.data, cached, rows, FOR_SEQUELS, rng)
+        start = len(ids) - cached.row.ending
+        far = [owner[slot] for slot in sample.slots[start : start + int(FOR_SEQUELS.far * len(ids))]]
+        assert all(each is not cached and each.row.excerpt == cached.row.excerpt for each in far)
 
 
 def test_drills_train_the_upper_layers_alone_and_lower_their_loss(objective_of):

@@ -239,7 +239,7 @@ def test_an_adopted_model_is_measured_not_gated(cli, start, tmp_path, tokenizer)
         part.save_pretrained(tmp_path / "base")
     options = ["--model", tmp_path / "base", "--set=pretrain.gate.min_accuracy=0.9", "--set=extend.targets=[3x]"]
     done = cli("run", *start, *options, "--set=extend.train.lora_rank=2", "--until", "extend-288")
-    assert done.code == 0 and "pretrain measured" in done.err and "Warning: accuracy" in done.err
+    assert done.code == 0 and "base measured: passkey 0/" in done.err
     assert outcome(tmp_path / "run", "pretrain")[0] == {
         k: v.tolist() for k, v in load_file(tmp_path / "base" / "model.safetensors").items()
     }

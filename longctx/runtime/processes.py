@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from longctx.errors import LongctxError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_in_a_share = ContextVar("in_a_share", default=False)
 
 
 def state() -> PartialState:
@@ -52,6 +54,16 @@ def gather(value: Item) -> list[Item]:
 
 
 def share(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`work` on each item, dealt among the processes. All of them get every result, in order."""
-    dealt = gather([work(item) for item in items[state().process_index :: count()]])
+    """`work` on each item, dealt among the processes. All of them get every result, in order.
+
+    Work that was itself dealt to one process is not dealt again, since the others are busy with their own.
+    """
+    if _in_a_share.get():
+        return [work(item) for item in items]
+    token = _in_a_share.set(True)
+    try:
+        own = [work(item) for item in items[state().process_index :: count()]]
+    finally:
+        _in_a_share.reset(token)
+    dealt = gather(own)
     return [dealt[index % count()][index // count()] for index in range(len(items))]

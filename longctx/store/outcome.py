@@ -84,7 +84,8 @@ def summarise(folder: RunFolder, stages: Sequence[StageStatus]) -> Summary:
         headline = f"PASSED: the model passed every gate of {shown.label} at {verdict.window:,} tokens."
     else:
         headline = f"MEASURED: {shown.label} has no gate to pass, at {verdict.window:,} tokens."
-    return Summary(" ".join([headline, *[remark] * bool(result and remark)]), verdict, result, remark)
+    is_another = result is not None and result != (shown and shown.checkpoint)
+    return Summary(" ".join([headline, *[remark] * bool(is_another and remark)]), verdict, result, remark)
 
 
 def resolve_checkpoint(source: str | Path) -> str:
