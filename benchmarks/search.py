@@ -50,7 +50,7 @@ MEMETIC = {"positions": 256, "windows": 3, "generations": 8}
 TAIL = {"window": "weighted", "skip_chunks": 8, "skip_layout": "tail"}
 
 
-class EvalModel:
+class Experiment:
     """A checkpoint, the books in its tokens, and one target length."""
 
     def __init__(self, source: str | Path, books: str, target: int | None = None) -> None:
@@ -77,36 +77,36 @@ class EvalModel:
         return f"{retrieval.tally(done)[0][0]['correct']}/{trials}"
 
 
-def small_llama(args: argparse.Namespace) -> EvalModel:
+def small_llama(args: argparse.Namespace) -> Experiment:
     args.work.mkdir(parents=True, exist_ok=True)
     (args.work / "empty.toml").touch()
     options = {"data": args.books, "run_dir": args.work / "small", "overrides": SMALL}
     # It learns from books alone, so it is not expected to retrieve.
     longctx.run(args.work / "empty.toml", accept_failed_gate=["pretrain"], **options)
-    return EvalModel(args.work / "small", args.books, TARGET)
+    return Experiment(args.work / "small", args.books, TARGET)
 
 
 def timeline(
-    subject: EvalModel, seed: int, few_seeds: bool = False, **settings: object
+    experiment: Experiment, seed: int, few_seeds: bool = False, **settings: object
 ) -> list[tuple[float, longctx.RopeFactors]]:
     """The wall time at the end of each generation, and the best candidate so far by the search's own scores."""
     started, chosen, points = time.perf_counter(), SearchSettings.model_validate(settings), []
-    windows = subject.windows(chosen, seed)
-    problem = extension_problem(windows, subject.geometry, subject.checkpoint.manifest)
+    windows = experiment.windows(chosen, seed)
+    problem = extension_problem(windows, experiment.geometry, experiment.checkpoint.manifest)
     problem, best = replace(problem, seeds=problem.seeds[:3]) if few_seeds else problem, None
-    for generation in evolve(ScoreCache(Fitness(subject.model, windows)), problem, chosen):
+    for generation in evolve(ScoreCache(Fitness(experiment.model, windows)), problem, chosen):
         best = min(best or generation, generation, key=lambda each: each.loss)
         points.append((time.perf_counter() - started, best.best))
     return points
 
 
 def small(args: argparse.Namespace) -> None:
-    subject = small_llama(args)
-    held_out = functools.cache(lambda factors: subject.perplexity(factors, 18))
+    experiment = small_llama(args)
+    held_out = functools.cache(lambda factors: experiment.perplexity(factors, 18))
     variants = {
         "genetic": {"strategy": "genetic"},
         "memetic": MEMETIC,
-        "attention scale fixed, as in genetic": MEMETIC | {"attention_scale": usual_scale(subject.geometry, TARGET)},
+        "attention scale fixed, as in genetic": MEMETIC | {"attention_scale": usual_scale(experiment.geometry, TARGET)},
         "no gradient steps": MEMETIC | {"gradient_steps": 0},
         "no racing": MEMETIC | {"racing": False},
         "seeds PI, NTK and YaRN only": MEMETIC | {"few_seeds": True},
@@ -115,7 +115,7 @@ def small(args: argparse.Namespace) -> None:
     }
     curves, rows = {}, []
     for name, settings in variants.items():
-        curves[name] = [[(at, held_out(best)) for at, best in timeline(subject, seed, **settings)] for seed in SEEDS]
+        curves[name] = [[(at, held_out(best)) for at, best in timeline(experiment, seed, **settings)] for seed in SEEDS]
         reached = [
             next((at for at, value in curve if value <= reference[-1][1]), np.inf) / reference[-1][0]
             for curve, reference in zip(curves[name], curves["genetic"], strict=True)
@@ -126,7 +126,7 @@ def small(args: argparse.Namespace) -> None:
         ]
         rows.append((name, f"{final:.2f}", f"{seconds:.1f}", f"{shares[0]} ({', '.join(shares[1:])})"))
         print(rows[-1], flush=True)
-    forms = {name: held_out(factors) for name, factors in closed_forms(subject.geometry, TARGET).items()}
+    forms = {name: held_out(factors) for name, factors in closed_forms(experiment.geometry, TARGET).items()}
     rows += [(name, f"{value:.2f}", "", "") for name, value in forms.items()]
     print_table(
         ["Search", "Test perplexity", "Seconds in all", "Time to reach genetic's, as a share of its time"], rows
@@ -146,20 +146,27 @@ def small(args: argparse.Namespace) -> None:
 
 
 def ranking(args: argparse.Namespace) -> None:
-    subject = EvalModel(args.ckpt, args.books) if args.ckpt else small_llama(args)
-    forms = closed_forms(subject.geometry, subject.target) | critical_family(subject.geometry, subject.target)
+    experiment = Experiment(args.ckpt, args.books) if args.ckpt else small_llama(args)
+    forms = closed_forms(experiment.geometry, experiment.target) | critical_family(
+        experiment.geometry, experiment.target
+    )
     # The unscaled model and PI are so much worse that any window ranks them right, which would flatter the result.
     shapes = [factors for name, factors in forms.items() if name not in ("unscaled", "PI")]
     candidates = [replace(factors, attention_scale=scale) for factors in shapes for scale in (1.1, 1.3)]
 
     def losses(windows: int, **settings: object) -> list[float]:
-        fitness = Fitness(subject.model, subject.windows(SearchSettings.model_validate(settings), 0))
+        fitness = Fitness(experiment.model, experiment.windows(SearchSettings.model_validate(settings), 0))
         return ScoreCache(fitness).losses(candidates, "fit", windows)
 
     true, rows = losses(args.windows, positions=1024), []
     for layout, chunks in (("even", 4), ("tail", 8)):
         for kind in ("plain", "weighted"):
-            shape = {"window": kind, "skip_layout": layout, "skip_chunks": chunks, "skip_tokens": subject.target // 4}
+            shape = {
+                "window": kind,
+                "skip_layout": layout,
+                "skip_chunks": chunks,
+                "skip_tokens": experiment.target // 4,
+            }
             estimate = losses(3 * args.windows, positions=512, **shape)
             regret = np.exp(true[np.argmin(estimate)] - min(true)) - 1
             rows.append((f"{kind}, {layout}", f"{spearmanr(true, estimate)[0]:.2f}", f"{regret:.1%}"))
@@ -169,13 +176,15 @@ def ranking(args: argparse.Namespace) -> None:
 
 
 def held_out(args: argparse.Namespace) -> None:
-    subject = EvalModel(args.ckpt, args.books)
+    experiment = Experiment(args.ckpt, args.books)
     forms = {
-        name: factors for name, factors in closed_forms(subject.geometry, subject.target).items() if name in args.forms
+        name: factors
+        for name, factors in closed_forms(experiment.geometry, experiment.target).items()
+        if name in args.forms
     }
     scores = {}
-    for name, factors in {"searched": subject.checkpoint.manifest.factors, **dict(reversed(forms.items()))}.items():
-        scores[name] = subject.perplexity(factors, args.windows)
+    for name, factors in {"searched": experiment.checkpoint.manifest.factors, **dict(reversed(forms.items()))}.items():
+        scores[name] = experiment.perplexity(factors, args.windows)
         print(name, scores[name], flush=True)
     print_table(
         ["Factors", "Perplexity", "Searched over it"],
@@ -184,29 +193,29 @@ def held_out(args: argparse.Namespace) -> None:
 
 
 def skips(args: argparse.Namespace) -> None:
-    subject, rows = EvalModel(args.ckpt, args.books), []
-    factors, recipe = subject.checkpoint.manifest.factors, longctx.load_recipe("adopt")
+    experiment, rows = Experiment(args.ckpt, args.books), []
+    factors, recipe = experiment.checkpoint.manifest.factors, longctx.load_recipe("adopt")
     for kind in ("weighted", "plain", None):
-        subject.model = LanguageModel(subject.checkpoint.weights(torch.float32))
-        subject.model.install(factors)
+        experiment.model = LanguageModel(experiment.checkpoint.weights(torch.float32))
+        experiment.model.install(factors)
         if kind:  # one seed, so both see the same tokens at the same positions
             settings = recipe.extend.train.model_copy(update={"window": kind})
             mixture = Mixture(
-                subject.splits.train, subject.prompter, settings, 0, subject.geometry.window, subject.target
+                experiment.splits.train, experiment.prompter, settings, 0, experiment.geometry.window, experiment.target
             )
-            train(subject.model, mixture, settings)
+            train(experiment.model, mixture, settings)
         passkey, perplexity = (
-            subject.passkey(factors, args.trials, in_text=True),
-            subject.perplexity(factors, args.windows),
+            experiment.passkey(factors, args.trials, in_text=True),
+            experiment.perplexity(factors, args.windows),
         )
         rows.append((f"{kind} skips" if kind else "none", passkey, f"{perplexity:.2f}"))
         print(rows[-1], flush=True)
-    print_table(["Fine-tuning", f"Passkey in book text at {subject.target:,}", "Perplexity"], rows)
+    print_table(["Fine-tuning", f"Passkey in book text at {experiment.target:,}", "Perplexity"], rows)
 
 
 def whole_job(args: argparse.Namespace) -> None:
-    final = EvalModel(args.ckpt, args.books)
-    base = EvalModel(Path(args.ckpt) / "pretrain", args.books, final.target)
+    final = Experiment(args.ckpt, args.books)
+    base = Experiment(Path(args.ckpt) / "pretrain", args.books, final.target)
     forms, gate = closed_forms(base.geometry, base.target), final.checkpoint.verdict.results[-1]
     perplexity = final.perplexity(final.checkpoint.manifest.factors, args.windows)
     rows = [("longctx", f"{perplexity:.2f}", f"{gate['correct']}/{gate['trials']}")]
