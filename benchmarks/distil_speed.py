@@ -86,7 +86,7 @@ def distil_table(name: str, steps: int) -> None:
     optimizer = torch.optim.AdamW([p for p in student.parameters() if p.requires_grad], 1e-5, fused=True)
     started = time.perf_counter()
     for step in range(steps):
-        stock_step(student, teacher, objective.samples(rows, step), rows)
+        stock_step(student, teacher, objective.samples(rows, step, step % own.drill_every == 0), rows)
         optimizer.step()
         optimizer.zero_grad()
     theirs = (time.perf_counter() - started) / steps

@@ -106,7 +106,10 @@ class Distillation:
                 self.calibrate(self._rounds[number])
         return self._rounds[number]
 
-    def samples(self, rows: Round, number: int) -> Samples:
+    def _drills_at(self, step: int) -> bool:
+        return bool(self._own.drills) and step % self._own.drill_every == 0
+
+    def samples(self, rows: Round, number: int, drills: bool) -> Samples:
         data, own, rng = rows.data, self._own, np.random.default_rng([rows.data.seed, 2, number])
         plain = [each for each in rows.texts if not each.row.holds_conversations]
         passages, transfers = [each for each in plain if each.row.sequel], []
@@ -122,48 +125,50 @@ class Distillation:
             [(sample, weight / TRANSFERS_A_STEP) for sample, weight in transfers],
             passage,
             far_sample(data, passage, passages, FOR_SEQUELS, rng),
-            [drill_sample(data, *rows.haystacks[number % len(rows.haystacks)], rng)] if rows.haystacks else [],
+            [drill_sample(data, *rows.haystacks[rng.integers(len(rows.haystacks))], rng)] if drills else [],
         )
 
     def step_losses(self, rows: Round, number: int, weight: float) -> dict[str, float]:
         """One row's share of a step. With a `weight`, the gradient is added to the adapters'."""
-        own, student, drawn = self._own, self.student, self.samples(rows, number)
+        own, student = self._own, self.student
+        drawn = self.samples(rows, number, self._drills_at(number // self.settings.batch_rows if weight else 0))
         trained = [self.module.each[layer].matrices for layer in student.rescaled if layer >= self._first_trained]
-        transfers, sequel, drills = drawn.transfers, drawn.sequel, drawn.drills
+        transfers, drills = drawn.transfers, drawn.drills
         found = dict.fromkeys(_FIGURES, 0.0) | {"tokens": float(sum(len(sample.slots) for sample, _ in transfers))}
 
         def gradients(loss: Tensor, share: float) -> tuple[Tensor, ...]:
             return torch.autograd.grad(loss * share * weight, trained) if weight and trained else ()
 
-        def transfer_and_sequel() -> tuple[Tensor, ...]:
-            found["transfer_loss"] = float(
-                sum(w * student.transfer_loss(rows.cache, s, w * weight) for s, w in transfers)
-            )
+        def sequel() -> tuple[Tensor, ...]:
             if not own.sequel_weight:
                 return ()
-            loss = student.sequel_loss(rows.cache, sequel, drawn.passage)
+            loss = student.sequel_loss(rows.cache, drawn.sequel, drawn.passage)
             found["sequel_loss"] = loss.item()
             return gradients(loss, own.sequel_weight)
 
         def drill() -> tuple[Tensor, ...]:
-            for row, sample in drills:
-                loss, found["drill_accuracy"] = student.drill_loss(rows.cache, sample, row)
-                found["drill_loss"] = loss.item()
-                return gradients(loss, own.drill_weight)
-            return ()
+            ((row, sample),) = drills
+            loss, found["drill_accuracy"] = student.drill_loss(rows.cache, sample, row)
+            found["drill_loss"] = loss.item()
+            return gradients(loss, own.drill_weight)
+
+        def transfer() -> tuple[Tensor, ...]:
+            losses = (w * student.transfer_loss(rows.cache, sample, w * weight) for sample, w in transfers)
+            found["transfer_loss"] = float(sum(losses))
+            return sequel() if drills else ()  # a drill takes as long as the other two together
 
         with hooked(self.module.hooks(self._first_trained)), torch.set_grad_enabled(bool(weight)):
-            both = devices.side_by_side(transfer_and_sequel, drill)
+            both = devices.side_by_side(transfer, drill if drills else sequel)
         for each in both:  # they are added only now, so that the order of the sums never varies
             for matrices, gradient in zip(trained, each, strict=False):
                 matrices.grad += gradient
-        found["tokens"] += len(sequel.slots) * bool(own.sequel_weight) + sum(row.length for row, _ in drills)
+        found["tokens"] += len(drawn.sequel.slots) * bool(own.sequel_weight) + sum(row.length for row, _ in drills)
         return found
 
-    def _with_total(self, means: list[float]) -> dict[str, float]:
+    def _with_total(self, means: list[float], drills: bool) -> dict[str, float]:
         figures, own = dict(zip(_FIGURES, means, strict=True)), self._own
         extra = own.sequel_weight * figures["sequel_loss"] + own.drill_weight * figures["drill_loss"]
-        kept = {name: value for name, value in figures.items() if own.drills or not name.startswith("drill")}
+        kept = {name: value for name, value in figures.items() if drills or not name.startswith("drill")}
         return {"loss": figures["transfer_loss"] + extra, **kept}
 
     def gradient(self, accelerator: Accelerator, _prepared: Any, step: int) -> dict[str, float]:
@@ -176,7 +181,7 @@ class Distillation:
         means = torch.tensor(
             [sum(each[name] for each in found) / count for name in _FIGURES], device=accelerator.device
         )
-        figures = self._with_total(accelerator.reduce(means, "sum").tolist())
+        figures = self._with_total(accelerator.reduce(means, "sum").tolist(), self._drills_at(step))
         return figures | {"tokens": round(figures["tokens"] * count)}
 
     @torch.no_grad()
@@ -184,5 +189,7 @@ class Distillation:
         numbers = range(self.settings.validation_rows)
         rows = self.record(self.held_out, numbers, numbers)
         found = [self.step_losses(rows, number, 0) for number in numbers]
-        figures = self._with_total([sum(each[name] for each in found) / len(found) for name in _FIGURES])
+        figures = self._with_total(
+            [sum(each[name] for each in found) / len(found) for name in _FIGURES], self._drills_at(0)
+        )
         return {"validation_loss": figures["loss"], "validation_drill_accuracy": figures.get("drill_accuracy", 0)}

@@ -22,7 +22,7 @@ _ANSWER_TOKENS, _QUESTION_TOKENS, _CHARACTERS_A_TOKEN = 8, 16, 4
 _LOADS_A_STAGE = 8
 """Loading, saving and checking weights, in units of one load."""
 _SUSTAINED = 1.08
-"""Minutes of training run slower than a few seconds of it, most of all on a shared CPU."""
+"""Minutes of work run slower than a few seconds of it, most of all on a shared CPU."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Costs:
             length, rows = min(gate.drift.length, self.base_window), len(prompts.HELD_OUT)
             total += 2 * 3 * gate.drift.windows * (pace.prefill(length) + 1.5 * length * pace.head)
             total += 2 * self.chat * self._decoding(2 * rows, drift.CHAT_TOKENS, drift.CHAT_TOKENS)
-        return total
+        return _SUSTAINED * total
 
     def gate(self, gate: GateSettings, window: int) -> float:
         return self.suite(gate, window, gate.trials) + self.measurements(gate, window)

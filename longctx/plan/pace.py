@@ -27,7 +27,7 @@ from longctx.phases.base import Base
 from longctx.phases.context import StageContext
 from longctx.runtime import console, devices, processes
 
-_LAYERS_TIMED, _STEPS_TIMED, _ROWS_TIMED, _TOKENS_TIMED, _MOST_TOKENS = 3, 4, 2, 4, 8192
+_LAYERS_TIMED, _STEPS_TIMED, _ROWS_TIMED, _TOKENS_TIMED, _MOST_TOKENS = 3, 6, 2, 4, 8192
 _KEPT_SECONDS = 3600
 """A run takes the pace that `plan` measured, and so its steps, for this long."""
 _TOKENS_A_FACT = 25
@@ -66,7 +66,8 @@ class Pace:
         dense, head, row = 2 * parameters, 2 * shape.width * shape.vocabulary, train.skip_tokens
         attention = 4 * shape.query * len(shape.windows)  # for one query and one key
         transfer = 6 * (row / 8) * 3.5 * attention * row
-        end_to_end = (_TOKENS_A_FACT * train.distil.drills + row / 10) * (2 * dense + 3 * attention * row + head)
+        facts = train.distil.drills / train.distil.drill_every
+        end_to_end = (_TOKENS_A_FACT * facts + row / 10) * (2 * dense + 3 * attention * row + head)
         per_pair = sum(shape.attention_flops(window)) / window**2
         return cls(dense, per_pair, head, dense + head, 1.3 * row * dense + row / 2 * head, transfer + end_to_end)
 

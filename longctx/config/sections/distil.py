@@ -10,9 +10,11 @@ from longctx.config.sections.base import Fraction, Positive, Settings, Share, We
 class DistilSettings(Settings):
     drills: Annotated[int, Field(ge=0, le=64)] = 8
     """Named facts in a recall drill. With 0 there are no drills."""
+    drill_every: Positive = 1
+    """One step in this many has a drill."""
     drill_weight: Weight = 0.007
     """The weight of an answer's loss, beside the attention transfer."""
-    sequel_weight: Weight = 0.04
+    sequel_weight: Weight = 0.035
     """The weight of the KL divergence from the teacher on a far passage's sequel."""
     drill_from: Fraction = 0.17
     """Drills and sequels leave this share of the layers, the lowest ones, alone."""
@@ -27,7 +29,7 @@ class DistilSettings(Settings):
     text_rows: Annotated[int, Field(gt=0, le=1024)] = 18
     """Rows of text that a round records."""
     drill_rows: Annotated[int, Field(gt=0, le=1024)] = 6
-    """Haystacks that a round records. Each step plants new facts in one."""
+    """Haystacks that a round records. Each drill plants new facts in one."""
     code_share: Share = 0.35
     """The share of passages that are code, from Python's standard library."""
     sample_share: Share = 0.3
