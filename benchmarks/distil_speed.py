@@ -97,7 +97,7 @@ def distil_table(name: str, steps: int) -> None:
     recording = (time.perf_counter() - started) / 3 * (own.text_rows + own.drill_rows) / own.round_steps
     started = time.perf_counter()
     for step in range(steps):
-        objective.step_losses(rows, step, 1)
+        objective.step_losses(rows, step, 1, step % own.drill_every == 0)
         optimizer.step()
         optimizer.zero_grad()
     ours = (time.perf_counter() - started) / steps + recording

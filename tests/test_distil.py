@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from accelerate import Accelerator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import LAYERWISE, TEMPLATE, gradients, ours, ramp, stock, stock_scaled, tokens
@@ -175,6 +176,13 @@ def test_the_far_keys_around_a_passage_of_the_users_text_come_from_its_own_excer
         assert all(each is not cached and each.row.excerpt == cached.row.excerpt for each in far)
 
 
+def test_only_every_third_step_has_a_drill_if_that_is_asked(objective_of):
+    objective, accelerator = objective_of(ours(wide()), steps=4, distil={"drill_every": 3}), Accelerator(cpu=True)
+    steps = [objective.gradient(accelerator, None, step) for step in range(4)]
+    assert ["drill_loss" in each for each in steps] == [True, False, False, True]
+    assert all(each["sequel_loss"] > 0 for each in steps) and steps[3]["drill_loss"] > 0
+
+
 def test_drills_train_the_upper_layers_alone_and_lower_their_loss(objective_of):
     objective = objective_of(ours(wide()), lr=0.05, distil={"drill_from": 0.5, "drills": 3})
     rows, optimizer, losses = recorded(objective, 1, 1), objective.optimizer(), []
@@ -223,7 +231,9 @@ def test_chat_weight_bears_on_a_chat_models_own_answers_alone(objective_of, toke
         own = {"drills": 0, "chat_weight": weight, "sample_share": share}
         objective = objective_of(ours(wide()), ramp(wide()), distil=own)
         data = replace(objective.data, tokenizer=chatty, samples=np.arange(5, 69).reshape(2, 32))
-        losses[weight, share] = objective.step_losses(objective.record(data, range(6), range(0)), 0, 0)["transfer_loss"]
+        losses[weight, share] = objective.step_losses(objective.record(data, range(6), range(0)), 0, 0, False)[
+            "transfer_loss"
+        ]
     assert losses[3, 0] == losses[1, 0] > 0 and losses[3, 0.5] > 1.2 * losses[1, 0.5]
 
 
@@ -232,7 +242,7 @@ def test_two_threads_take_the_step_that_one_does(objective_of):
     for threads in (1, 2, 2):
         torch.set_num_threads(threads)
         objective = objective_of(ours(wide()), ramp(wide()))
-        objective.step_losses(recorded(objective, 2, 2), 0, 1)
+        objective.step_losses(recorded(objective, 2, 2), 0, 1, True)
         found.append(gradients(objective.module))
         assert torch.get_num_threads() == threads
     torch.set_num_threads(usual)

@@ -128,10 +128,9 @@ class Distillation:
             [drill_sample(data, *rows.haystacks[rng.integers(len(rows.haystacks))], rng)] if drills else [],
         )
 
-    def step_losses(self, rows: Round, number: int, weight: float) -> dict[str, float]:
+    def step_losses(self, rows: Round, number: int, weight: float, with_drill: bool) -> dict[str, float]:
         """One row's share of a step. With a `weight`, the gradient is added to the adapters'."""
-        own, student = self._own, self.student
-        drawn = self.samples(rows, number, self._drills_at(number // self.settings.batch_rows if weight else 0))
+        own, student, drawn = self._own, self.student, self.samples(rows, number, with_drill)
         trained = [self.module.each[layer].matrices for layer in student.rescaled if layer >= self._first_trained]
         transfers, drills = drawn.transfers, drawn.drills
         found = dict.fromkeys(_FIGURES, 0.0) | {"tokens": float(sum(len(sample.slots) for sample, _ in transfers))}
@@ -174,7 +173,7 @@ class Distillation:
     def gradient(self, accelerator: Accelerator, _prepared: Any, step: int) -> dict[str, float]:
         count, rows = self.settings.batch_rows, self._round_of(step)
         own_rows = range(processes.state().process_index, count, processes.count())
-        found = [self.step_losses(rows, step * count + row, 1 / count) for row in own_rows]
+        found = [self.step_losses(rows, step * count + row, 1 / count, self._drills_at(step)) for row in own_rows]
         for parameter in self.module.parameters() if accelerator.num_processes > 1 else ():
             if parameter.grad is not None:
                 parameter.grad = accelerator.reduce(parameter.grad, "sum")
@@ -188,7 +187,7 @@ class Distillation:
     def validate(self, _prepared: Any) -> dict[str, float]:
         numbers = range(self.settings.validation_rows)
         rows = self.record(self.held_out, numbers, numbers)
-        found = [self.step_losses(rows, number, 0) for number in numbers]
+        found = [self.step_losses(rows, number, 0, self._drills_at(0)) for number in numbers]
         figures = self._with_total(
             [sum(each[name] for each in found) / len(found) for name in _FIGURES], self._drills_at(0)
         )

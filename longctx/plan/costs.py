@@ -100,13 +100,14 @@ class Costs:
             return 3 * steps * settings.batch_rows * (pace.prefill(row) + row * pace.head)
         rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills) / 3
         recorded = own.rounds(int(steps)) * rows + 1.5 * min(own.text_rows, steps, CALIBRATING_ROWS)
-        step = math.ceil(settings.batch_rows / processes.count()) * pace.step_row + pace.update
+        step_row = pace.step_row + pace.drill * bool(own.drills) / own.drill_every
+        step = math.ceil(settings.batch_rows / processes.count()) * step_row + pace.update
         return _SUSTAINED * (steps * step + recorded * pace.record)
 
     def around_training(self, settings: TrainSettings) -> float:
         """Loading and saving, and one validation."""
         return _LOADS_A_STAGE * self.pace.load + settings.validation_rows * (
-            1.3 * self.pace.record + self.pace.step_row / 2
+            1.3 * self.pace.record + (self.pace.step_row + self.pace.drill) / 2
         )
 
     def own_text(self, settings: TrainSettings) -> float:

@@ -27,7 +27,7 @@ from longctx.phases.base import Base
 from longctx.phases.context import StageContext
 from longctx.runtime import console, devices, processes
 
-_LAYERS_TIMED, _STEPS_TIMED, _ROWS_TIMED, _TOKENS_TIMED, _MOST_TOKENS = 3, 6, 2, 4, 8192
+_LAYERS_TIMED, _STEPS_TIMED, _ROWS_TIMED, _TOKENS_TIMED, _MOST_TOKENS = 3, 3, 2, 4, 8192
 _KEPT_SECONDS = 3600
 """A run takes the pace that `plan` measured, and so its steps, for this long."""
 _TOKENS_A_FACT = 25
@@ -46,7 +46,9 @@ class Pace:
     record: float
     """One row of text into the QKV cache."""
     step_row: float
-    """One row's share of a `distil` step."""
+    """One row's share of a `distil` step without a drill."""
+    drill: float = 0
+    """What a drill adds to that."""
     update: float = 0
     load: float = 0
     setup: float = 0
@@ -66,10 +68,10 @@ class Pace:
         dense, head, row = 2 * parameters, 2 * shape.width * shape.vocabulary, train.skip_tokens
         attention = 4 * shape.query * len(shape.windows)  # for one query and one key
         transfer = 6 * (row / 8) * 3.5 * attention * row
-        facts = train.distil.drills / train.distil.drill_every
-        end_to_end = (_TOKENS_A_FACT * facts + row / 10) * (2 * dense + 3 * attention * row + head)
+        end_to_end = 2 * dense + 3 * attention * row + head  # for one token
+        step, drill = transfer + row / 10 * end_to_end, _TOKENS_A_FACT * train.distil.drills * end_to_end
         per_pair = sum(shape.attention_flops(window)) / window**2
-        return cls(dense, per_pair, head, dense + head, 1.3 * row * dense + row / 2 * head, transfer + end_to_end)
+        return cls(dense, per_pair, head, dense + head, 1.3 * row * dense + row / 2 * head, step, drill)
 
     def at_rate(self, operations: float) -> Self:
         """From operations to seconds, at this many each second."""
@@ -99,8 +101,8 @@ def _prefill_seconds(model: LanguageModel, length: int) -> float:
     return seconds
 
 
-def _training_seconds(ctx: StageContext, model: LanguageModel, base: Base, window: int) -> tuple[float, float, float]:
-    """A row's recording, its share of a step, and an update. What is learnt here is thrown away."""
+def _training_seconds(ctx: StageContext, model: LanguageModel, base: Base, window: int) -> list[float]:
+    """A row's recording, its share of a step, a drill, and an update. What is learnt here is thrown away."""
     data = distilling.data_for(ctx, base.window, window)
     objective = distilling.objective_for(model, model.rotary.factors, data, data)
     started = perf_counter()
@@ -108,12 +110,12 @@ def _training_seconds(ctx: StageContext, model: LanguageModel, base: Base, windo
     record = (perf_counter() - started) / (_ROWS_TIMED + len(rows.haystacks) / 3)
     optimizer = objective.optimizer()
     times = [
-        [_seconds(functools.partial(objective.step_losses, rows, number, 1)), _seconds(optimizer.step)]
-        for number in range(_STEPS_TIMED + 1)
+        [_seconds(functools.partial(objective.step_losses, rows, number, 1, drills)), _seconds(optimizer.step)]
+        for number, drills in enumerate([False, *[False, bool(rows.haystacks)] * _STEPS_TIMED])
     ]
-    step_row, update = np.mean(times[1:], 0).tolist()
+    (step_row, update), (with_drill, _) = (np.mean(times[first::2], 0).tolist() for first in (1, 2))
     # The first steps all make a new preconditioner, which is most of their cost. Later ones seldom do.
-    return record, step_row, update / 2
+    return [record, step_row, max(with_drill - step_row, 0), update / 2]
 
 
 def _measure(ctx: StageContext, base: Base, window: int) -> Pace:
@@ -129,7 +131,8 @@ def _measure(ctx: StageContext, base: Base, window: int) -> Pace:
     features = torch.ones(256, model.config.hidden_size, device=model.device)
     with torch.no_grad():
         head = min(_seconds(lambda: model.head(features).log_softmax(-1)) for _ in range(2)) / len(features)
-    return Pace(far - per_pair * long, per_pair, head, decode, *_training_seconds(ctx, model, base, window), load)
+    record, step_row, drill, update = _training_seconds(ctx, model, base, window)
+    return Pace(far - per_pair * long, per_pair, head, decode, record, step_row, drill, update, load)
 
 
 def measure_pace(stage: Stage, recipe: Recipe, base: Base, window: int, started: float, keep: bool = False) -> Pace:

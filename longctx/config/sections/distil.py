@@ -14,7 +14,7 @@ class DistilSettings(Settings):
     """One step in this many has a drill."""
     drill_weight: Weight = 0.007
     """The weight of an answer's loss, beside the attention transfer."""
-    sequel_weight: Weight = 0.035
+    sequel_weight: Weight = 0.04
     """The weight of the KL divergence from the teacher on a far passage's sequel."""
     drill_from: Fraction = 0.17
     """Drills and sequels leave this share of the layers, the lowest ones, alone."""
