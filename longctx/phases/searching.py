@@ -59,9 +59,9 @@ def _ramp_problem(windows: SearchWindows, geometry: Geometry) -> Problem:
     """The loss of frozen weights says little about how they will train, so the search stays between two ramps."""
     if windows.settings.strategy != "memetic":
         raise LongctxError("search.space=ramp needs the memetic strategy. For genetic, set search.space=free.")
-    usual = baselines.smooth_ramp(geometry, windows.span)
-    latest = baselines.smooth_ramp(geometry, windows.span, turns=4)
-    earliest = baselines.smooth_ramp(geometry, windows.span, turns=5.2, headroom=1.05)
+    usual, turns = baselines.smooth_ramp(geometry, windows.span), baselines.ramp_turns(geometry, windows.span)
+    latest = baselines.smooth_ramp(geometry, windows.span, turns * 4 / 4.5)
+    earliest = baselines.smooth_ramp(geometry, windows.span, turns * 5.2 / 4.5, headroom=1.05)
     problem = _problem(windows, geometry, windows.span, {"ramp": usual}, [usual, latest, earliest])
     return replace(problem, floors=latest.factors, ceilings=earliest.factors, polish_steps=0, refine_steps=0)
 

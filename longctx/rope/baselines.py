@@ -72,12 +72,18 @@ def abrupt_family(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
     return {f"abrupt at {cut}": RopeFactors(tuple(np.where(pairs < cut, 1, ratio)), 1.05) for cut in cuts}
 
 
-def smooth_ramp(geometry: Geometry, target: int, turns: float = 4.5, headroom: float = 1.0) -> RopeFactors:
+def ramp_turns(geometry: Geometry, target: int) -> float:
+    """Where the ramp starts. A longer target needs more pairs that can tell far from near, and each costs drift."""
+    return min(max(2 * target / geometry.window, 4.5), 8)
+
+
+def smooth_ramp(geometry: Geometry, target: int, turns: float | None = None, headroom: float = 1.0) -> RopeFactors:
     """1 for pairs that make `turns` or more in the base's window, rising to their most for those that make one.
 
     That most is somewhat above the ratio, times `headroom`. A base is weakest at the far edge of its window, and so no
     distance within the target maps to that edge. A higher or earlier rise leaves the adapters more to undo.
     """
+    turns = turns or ramp_turns(geometry, target)
     low, high, ratio = geometry.pair_that_turns(turns), geometry.pair_that_turns(1), target / geometry.window
     rise = np.clip((np.arange(geometry.pairs) - low) / (high - low), 0, 1)
     return RopeFactors.nearest(rise * math.log(headroom * ratio * min(ratio**0.25, 1.5)), 1.0)
