@@ -17,7 +17,7 @@ from longctx.config.sections.model import ModelSettings
 from longctx.model.spec import geometry_of
 from longctx.model.surgery import reshaped
 from longctx.phases.base import check_extension
-from longctx.rope.baselines import closed_forms
+from longctx.rope.baselines import closed_forms, smooth_ramp
 from longctx.rope.exchange import read_factors, to_csv
 from longctx.rope.rotary import Rotary
 
@@ -62,6 +62,12 @@ def test_existing_scaling_is_composed_in(kind):
     halved = stock_scaled(base, RopeFactors((2.0,) * 8))
     halved(batch.ids)
     assert_close(halved.model.rotary_emb.inv_freq, base.model.rotary_emb.inv_freq / 2)
+
+
+@pytest.mark.parametrize(("ratio", "unscaled"), [(2, 15), (4, 13), (128, 13)])
+def test_the_ramp_starts_earlier_for_a_longer_target_up_to_a_limit(ratio, unscaled):
+    geometry = geometry_of(AutoConfig.for_model("llama", head_dim=64, max_position_embeddings=2048))
+    assert smooth_ramp(geometry, ratio * 2048).factors.count(1) == unscaled
 
 
 def test_there_is_one_factor_for_each_rotary_pair():
