@@ -272,13 +272,6 @@ def test_the_teacher_reads_a_far_passage_in_its_window_and_alike_at_every_length
     assert student.log_weights[:-42].exp().sum() == pytest.approx(span - 256, rel=0.01)
 
 
-def test_a_passages_weight_changes_only_the_teachers_view_of_that_passage():
-    layout = FarLayout(passage=60, far=30, near=12, ending=30)
-    usual, heavy = (far_passage(layout, 1024, 256, 0.18, np.random.default_rng(0), weight) for weight in (1, 3))
-    assert torch.equal(heavy[0].log_weights, usual[0].log_weights)
-    assert (heavy[1].log_weights - usual[1].log_weights).exp().tolist() == pytest.approx([1] + [3] * 60 + [1] * 72)
-
-
 def phrases(text, size=3):
     words = re.findall(r"\{\w+\}|[a-z]+", text.lower())
     found = {tuple(words[at : at + size]) for at in range(len(words) - size + 1)}

@@ -56,12 +56,12 @@ class FarLayout:
 
 
 def far_passage(
-    layout: FarLayout, span: int, window: int, far_weight: float, rng: np.random.Generator, passage_weight: float = 1
+    layout: FarLayout, span: int, window: int, far_weight: float, rng: np.random.Generator
 ) -> tuple[PositionMap, PositionMap]:
     """The student's and the teacher's positions for a passage that lies beyond the base's `window`.
 
-    Inside that window the two agree. The teacher finds the passage in the window's far half at `passage_weight`, and
-    the other far keys there with a total weight of `far_weight` windows, whatever the `span`.
+    Inside that window the two agree. The teacher finds the passage in the window's far half at full weight, and the
+    other far keys there with a total weight of `far_weight` windows, whatever the `span`.
     """
     edge, half = max(span - window, 1), window // 2
     start = max(0.0, rng.uniform(-_AT_THE_START, 1 - _AT_THE_START)) / (1 - _AT_THE_START)
@@ -69,12 +69,12 @@ def far_passage(
     inside = np.concatenate([near * (window - layout.ending), window - layout.ending + np.arange(layout.ending)])
     near_weights = [_NEAR_FILL * (window - layout.ending) / layout.near] * layout.near + [1] * layout.ending
 
-    def placed(room: int, shift: int, crowd: float, own: float) -> PositionMap:
+    def placed(room: int, shift: int, crowd: float) -> PositionMap:
         passage = math.floor(start * max(room - 1 - layout.passage, 0)) + 1 + np.arange(layout.passage)
         positions = np.concatenate([[0], passage, 1 + far * (room - 1), shift + inside])
         return PositionMap.of(
-            positions, np.array([1] + [own] * layout.passage + [crowd / layout.far] * layout.far + near_weights)
+            positions, np.array([1] * (1 + layout.passage) + [crowd / layout.far] * layout.far + near_weights)
         )
 
     crowd = max(edge - layout.passage, 1)
-    return placed(edge, span - window, crowd, 1), placed(half, 0, min(crowd, far_weight * window), passage_weight)
+    return placed(edge, span - window, crowd), placed(half, 0, min(crowd, far_weight * window))

@@ -102,9 +102,8 @@ def far_sample(
     slots = np.concatenate([own[: -row.ending], far, near, own[-row.ending :]])
     chances = crowd.key_tokens * gains / gains.sum() + (1 - crowd.key_tokens) / row.sequel
     picked = np.sort(rng.choice(row.sequel, min(row.sequel, _share(crowd.queries, data)), replace=False, p=chances))
-    settings, span = data.settings.distil, _long_span(data, rng)
-    far_weight = _FAR_WINDOWS * settings.far_share
-    student, teacher = far_passage(layout, span, data.base_window, far_weight, rng, settings.passage_weight)
+    far_weight = _FAR_WINDOWS * data.settings.distil.far_share
+    student, teacher = far_passage(layout, _long_span(data, rng), data.base_window, far_weight, rng)
     return AttentionSample(
         torch.from_numpy(slots),
         torch.zeros(len(slots), dtype=torch.int32),

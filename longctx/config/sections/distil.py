@@ -24,8 +24,6 @@ class DistilSettings(Settings):
     """The weight of attention transfer on a chat model's own answers."""
     far_share: Annotated[float, Field(gt=0, le=1)] = 0.06
     """The teacher's total weight for far text besides the passage: this share of three windows, at any target."""
-    passage_weight: Annotated[float, Field(gt=0, le=100)] = 1.0
-    """The teacher's weight for each key of a far passage. Above 1, it offsets a student's tendency to overlook them."""
     round_steps: Positive = 60
     """About this many steps use the same recorded rows."""
     text_rows: Annotated[int, Field(gt=0, le=1024)] = 18
