@@ -11,7 +11,8 @@ from longctx import files
 from longctx.api.opening import open_model
 from longctx.config.recipes import Overrides
 from longctx.data import chat
-from longctx.data.tokenizer import encode, encode_text, start_tokens, turn_enders
+from longctx.data.stops import stop_tokens
+from longctx.data.tokenizer import encode, encode_text, start_tokens
 from longctx.errors import LongctxError
 from longctx.evals.model import EvalModel
 from longctx.model.decode import Decoder
@@ -79,7 +80,7 @@ def generate(
     for ids in inputs:
         console.say(f"Reading {len(ids):,} tokens" + (", in the chat template" if in_chat else ""))
         decoder, room = _decoder(EvalModel("model", checkpoint, recipe.runtime)), min(max_tokens, window - len(ids))
-        (tokens,) = decoder.answers(ids[:-1], [ids[-1:]], [room], turn_enders(tokenizer), total)
+        (tokens,) = decoder.answers(ids[:-1], [ids[-1:]], [room], stop_tokens(tokenizer), total)
         text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         counts = {"prompt_tokens": len(ids), "new_tokens": len(tokens), "stopped": len(tokens) < room}
         if not counts["stopped"]:

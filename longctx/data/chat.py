@@ -41,12 +41,22 @@ def frame(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
     return before, after
 
 
+def _until_the_user(tokenizer: PreTrainedTokenizerBase) -> str:
+    """What lies between an answer and the user's next words."""
+    turns = [{"role": role, "content": SLOT} for role in ("user", "assistant", "user")]
+    return "".join(render(tokenizer, turns, "A chat turn").split(SLOT)[-2:-1])
+
+
 def turn_ender(tokenizer: PreTrainedTokenizerBase) -> str:
-    """What closes an assistant's turn: the first added token after its words, or else all the text after them."""
+    """What ends an assistant's turn: the first added token after its words, or else all the text after them.
+
+    Where a template closes no turn, as GLM-4's, it is the token that opens the user's next one.
+    """
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": SLOT}]
-    closing = render(tokenizer, turns, "A chat turn").rpartition(SLOT)[2]
-    added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in closing]
-    return min(added, key=lambda token: (closing.index(token), -len(token)), default=closing.strip())
+    closing = render(tokenizer, turns, "A chat turn").rpartition(SLOT)[2].strip()
+    after = closing or _until_the_user(tokenizer)
+    added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in after]
+    return min(added, key=lambda token: (after.index(token), -len(token)), default=closing)
 
 
 def _mark(index: int) -> str:
@@ -79,10 +89,8 @@ class ChatEncoder:
         return turn_ender(self.tokenizer)
 
     @functools.cached_property
-    def _until_the_user(self) -> str:
-        """What lies between an answer and the user's next words."""
-        turns = [{"role": role, "content": SLOT} for role in ("user", "assistant", "user")]
-        return render(self.tokenizer, turns, "A chat turn").split(SLOT)[-2]
+    def _between_turns(self) -> str:
+        return _until_the_user(self.tokenizer)
 
     def _lead(self, before: list[Message], where: str, options: dict[str, Any]) -> tuple[str, str]:
         """What the model is given after the last of `before` and ahead of its answer, and the header in that."""
@@ -99,7 +107,7 @@ class ChatEncoder:
         if self.ender and (last := text.rfind(self.ender, start, end)) >= 0:
             end = last + len(self.ender)
         elif end < len(text):
-            end -= _shared_start(text[start:end][::-1], self._until_the_user[::-1])
+            end -= _shared_start(text[start:end][::-1], self._between_turns[::-1])
         cuts = [start]
         if count > 1 and header.strip():
             for match in re.finditer(rf"\s*{re.escape(header.lstrip())}", text[start:end]):

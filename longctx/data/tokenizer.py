@@ -4,14 +4,12 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from longctx import files
-from longctx.data.chat import turn_ender
 from longctx.data.readers import Document, check_size
 from longctx.errors import LongctxError
 
@@ -94,14 +92,6 @@ def train_tokenizer(documents: Iterable[Document], vocab_size: int) -> PreTraine
     )
     bpe.train_from_iterator(list(sample()), trainer)
     return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=_EOS)
-
-
-def turn_enders(tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """EOS, and the special token with which the chat template closes an assistant's turn."""
-    closing = None
-    with suppress(LongctxError):  # there is no template, or it takes no plain conversation
-        closing = tokenizer.get_added_vocab().get(turn_ender(tokenizer))
-    return {token for token in (tokenizer.eos_token_id, closing) if token is not None}
 
 
 def same_vocabulary(first: PreTrainedTokenizerBase, second: PreTrainedTokenizerBase) -> bool:

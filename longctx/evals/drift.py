@@ -15,7 +15,7 @@ from longctx.batch import Batch
 from longctx.config.sections.gate import GateSettings
 from longctx.data import builtin
 from longctx.data.corpus import Corpus
-from longctx.data.tokenizer import turn_enders
+from longctx.data.stops import stop_tokens
 from longctx.evals import intervals
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
@@ -58,7 +58,7 @@ def _answers(model: EvalModel, ctx: EvalContext) -> Answers:
     tokenizer = ctx.base.checkpoint.tokenizer
     asked = [prompts.in_chat(tokenizer, text) for text in prompts.HELD_OUT]
     length = max(map(len, asked)) + min(CHAT_TOKENS, ctx.base.window // 2)
-    enders, rows, stops = turn_enders(tokenizer), [], 0
+    enders, rows, stops = stop_tokens(tokenizer), [], 0
     written = ctx.cache.get(
         ["answers", VERSION, model.identity], lambda: continue_all(model.load(), asked, length, stop=enders)
     )

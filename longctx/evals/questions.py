@@ -16,7 +16,8 @@ from longctx.config.sections.gate import GateSettings, QuestionSettings
 from longctx.data import chat
 from longctx.data.corpus import Corpus
 from longctx.data.questions import Question, QuestionSet, read_questions
-from longctx.data.tokenizer import encode, encode_text, start_tokens, turn_enders
+from longctx.data.stops import stop_tokens
+from longctx.data.tokenizer import encode, encode_text, start_tokens
 from longctx.errors import LongctxError
 from longctx.evals.model import EvalContext, EvalModel, cropped
 from longctx.evals.passes import Answerer
@@ -127,7 +128,7 @@ class QuestionSuite:
             cropped(ids, len(prompts.head), total - most),
             [torch.from_numpy(tail) for tail in prompts.tails],
             prompts.counts,
-            turn_enders(self.tokenizer),
+            stop_tokens(self.tokenizer),
             min(total, most),
         )
         return [

@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from longctx.data.tokenizer import start_tokens, turn_enders
+from longctx.data.stops import stop_tokens
+from longctx.data.tokenizer import start_tokens
 from longctx.errors import LongctxError
 
 _NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
@@ -67,7 +68,7 @@ def add_vocabulary(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -
     for role in ("bos", "eos", "unk", "pad"):
         if (index := getattr(tokenizer, f"{role}_token_id")) is not None:
             getattr(writer, f"add_{role}_token_id")(index)
-    for ender in turn_enders(tokenizer) - {tokenizer.eos_token_id}:
+    for ender in set(stop_tokens(tokenizer)) - {tokenizer.eos_token_id}:
         writer.add_eot_token_id(ender)
     if isinstance(tokenizer.chat_template, str):
         writer.add_chat_template(tokenizer.chat_template)

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from longctx import files
 from longctx.config.recipes import apply_overrides
 from longctx.config.sections.runtime import RuntimeSettings
-from longctx.data.tokenizer import turn_enders
+from longctx.data.stops import stop_tokens
 from longctx.errors import LongctxError
 from longctx.model import build, frozen
 from longctx.model.language import LanguageModel
@@ -160,7 +160,7 @@ def fit_generation(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, m
     if (settings := getattr(model, "generation_config", None)) is None:
         return
     stated = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
-    if missing := sorted(turn_enders(tokenizer) - set(stated)):
+    if missing := sorted(set(stop_tokens(tokenizer)) - set(stated)):
         settings.eos_token_id = [token for token in (*stated, *missing) if token is not None]
         settings._from_model_config = False  # or transformers would take the config's one token again
     if manifest.factors and (settings.max_length or 0) >= manifest.base_window:
