@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import longctx
 from longctx.config.sections.runtime import RuntimeSettings
-from longctx.model import attention
+from longctx.model import attention, flex
 from longctx.model.decode import Decoder
 from longctx.model.language import LanguageModel
 from longctx.runtime import devices
@@ -19,8 +19,10 @@ from longctx.runtime import devices
 pytestmark = pytest.mark.gpu
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
 needs_flash = pytest.mark.skipif(not importlib.util.find_spec("flash_attn"), reason="flash-attn is not installed")
+PLAIN = {"scale": 0.125, "dropout_p": 0.0}
 BATCH = tokens(256)
 SKIPS = with_gap(BATCH, 100, 5000, weighted=True)
+LONG_SKIPS = with_gap(tokens(2304), 900, 9000, weighted=True)
 
 
 def base():
@@ -52,6 +54,7 @@ def loss_and_gradient(model, batch):
         ),
         pytest.param(replace(BATCH, documents=(BATCH.positions > 80).int()), {"precision": "bf16"}, id="isolation"),
         pytest.param(SKIPS, {"precision": "bf16"}, id="weighted skips"),
+        pytest.param(LONG_SKIPS, {"precision": "bf16"}, id="compiled weighted skips", marks=needs_cuda),
     ],
 )
 def test_the_loss_and_its_gradient_match_fp32_on_a_cpu(batch, settings):
@@ -69,8 +72,34 @@ def test_compiled_flex_attention_matches_the_blocked_path_at_more_than_eight_len
                 skip_bias=attention.SkipBias.of(with_gap(tokens(length), 90, 9999, True).to(q.device))
             )
             assert_close(
-                attention.flex(q, k, v, call, 0.125), attention._blocked(q, k, v, call, scale=0.125), atol=5e-3, rtol=0
+                attention._flex(q, k, v, call, 0.125), attention._blocked(q, k, v, call, scale=0.125), atol=5e-3, rtol=0
             )
+
+
+def test_a_failed_compile_is_said_once_and_falls_back(monkeypatch, capsys):
+    def without_a_compiler(_function):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "compile", without_a_compiler)
+    flex.compiles.cache_clear()
+    assert not flex.compiles(devices.device()) and not flex.compiles(devices.device())
+    if devices.on_gpu():
+        assert on("cuda")(LONG_SKIPS).loss.item() == pytest.approx(on("cpu")(LONG_SKIPS).loss.item(), rel=0.005)
+    flex.compiles.cache_clear()
+    assert capsys.readouterr().err.count("Failed to find C compiler") == 1
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@torch.no_grad()
+def test_a_prefill_chunk_does_not_copy_the_cache_for_each_query_head(dtype):
+    q = torch.randn(1, 8, 100, 64, device="cuda", dtype=dtype)
+    k, v = torch.randn(2, 1, 2, 50_000, 64, device="cuda", dtype=dtype) * 2
+    torch.cuda.reset_peak_memory_stats()
+    held, found = torch.cuda.memory_allocated(), attention.attend(q, k, v, attention.AttentionArgs(), **PLAIN)
+    assert torch.cuda.max_memory_allocated() - held < k.nbytes
+    exact = attention._blocked(q.float(), k.float(), v.float(), attention.AttentionArgs(), **PLAIN)
+    assert (found - exact).norm() < 0.02 * exact.norm()
 
 
 def test_a_chunked_prefill_with_an_offloaded_cache_decodes_the_same():

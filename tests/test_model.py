@@ -22,7 +22,7 @@ from torch.testing import assert_close
 from longctx import LongctxError, RopeFactors
 from longctx.config.sections.model import ModelSettings
 from longctx.model import attention, loss, surgery
-from longctx.model.attention import AttentionArgs, SkipBias, attend, flex
+from longctx.model.attention import AttentionArgs, SkipBias, _flex, attend
 from longctx.model.decode import Decoder
 from longctx.model.loss import Smoothing
 
@@ -70,7 +70,7 @@ def test_weighted_skips_make_up_the_true_number_of_keys():
 def test_flex_attention_equals_the_blocked_path():
     batch = with_gap(tokens(24, rows=2), 12, 1000, weighted=True)
     call = AttentionArgs(skip_bias=SkipBias.of(batch), documents=(torch.arange(24) > 4).int().expand(2, -1))
-    assert_close(flex(*qkv(24), call, 0.3), attend(*qkv(24), call, **PLAIN), **CLOSE)
+    assert_close(_flex(*qkv(24), call, 0.3), attend(*qkv(24), call, **PLAIN), **CLOSE)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from longctx.batch import Batch
+from longctx.model import flex
 from longctx.model.cache import KeyValues
 
 IMPLEMENTATION = "longctx"
@@ -151,8 +152,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any)
     queries, keys = q.shape[2], k.shape[2]
     window = args.window if args.window is not None and args.window < keys else None
     whole = queries == keys and args.queries is None
-    if args.skip_bias is not None and whole and q.is_cuda and not options["dropout_p"]:
-        return flex(q, k, v, args, options["scale"])
+    worth_compiling = q.is_cuda and whole and keys > _SHARED_MASK_KEYS and not options["dropout_p"]
+    if args.skip_bias is not None and worth_compiling and flex.compiles(q.device):
+        return _flex(q, k, v, args, options["scale"])
     if args.skip_bias is not None or args.queries is not None:
         return _blocked(q, k, v, args, **options)
     if args.documents is not None:
@@ -176,17 +178,22 @@ def attend_with_totals(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: flo
     """Attention, and the log of each query's softmax total. Only torch's private kernels give that."""
     if not q.is_cuda:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, scale=scale)
-    kernel = torch.ops.aten._scaled_dot_product_efficient_attention
+    grouped = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
+    if q.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(grouped):
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=causal, scale=scale)[:2]
+    kernel, k, v = torch.ops.aten._scaled_dot_product_efficient_attention, _repeat_heads(q, k), _repeat_heads(q, v)
     output, totals, *_ = kernel(q, k, v, None, True, is_causal=causal, scale=scale)
     return output, totals[..., : q.shape[2]]  # they come padded to a multiple of 32
 
 
 def _past_and_present(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """A prefill chunk, without a mask of queries by keys. Two unmasked passes are mixed by their softmax totals."""
-    past, k, v = k.shape[2] - q.shape[2], _repeat_heads(q, k), _repeat_heads(q, v)
-    before, before_total = attend_with_totals(q, k[:, :, :past], v[:, :, :past], False, scale)
-    own, own_total = attend_with_totals(q, k[:, :, past:], v[:, :, past:], True, scale)
-    return own.lerp_(before, torch.sigmoid(before_total - own_total)[..., None].to(own.dtype))
+    past, grouped = k.shape[2] - q.shape[2], q.reshape(*k.shape[:2], -1, q.shape[-1])  # so the cache is never repeated
+    before, before_total = attend_with_totals(grouped, k[:, :, :past], v[:, :, :past], False, scale)
+    own_keys, own_values = (_repeat_heads(q, x[:, :, past:]) for x in (k, v))
+    own, own_total = attend_with_totals(q, own_keys, own_values, True, scale)
+    share = torch.sigmoid(before_total.reshape(own_total.shape) - own_total)
+    return own.lerp_(before.reshape(own.shape), share[..., None].to(own.dtype))
 
 
 def _visible(args: AttentionArgs, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -196,6 +203,11 @@ def _visible(args: AttentionArgs, row: Tensor, query: Tensor, key: Tensor) -> Te
     if args.documents is not None:
         visible = visible & (args.documents[row, query] == args.documents[row, key])
     return visible
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, scale: float) -> Tensor:
+    assert args.skip_bias is not None
+    return flex.attend(q, k, v, functools.partial(_visible, args), args.skip_bias.bias, scale)
 
 
 def _blocked(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any) -> Tensor:
@@ -252,26 +264,3 @@ def _by_document(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options
         pieces = zip(*(x[row : row + 1].split(sizes, 2) for x in (q, k, v)), strict=True)
         rows.append(torch.cat([attend(qs, ks, vs, alone, **options) for qs, ks, vs in pieces], 2))
     return torch.cat(rows)
-
-
-@functools.cache
-def _flex_kernels(compiled: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
-    if compiled:
-        # With static shapes, compiling stops at the ninth length, and the rest would run with a dense score matrix.
-        return torch.compile(create_block_mask, dynamic=True), torch.compile(flex_attention, dynamic=True)
-    return create_block_mask, flex_attention
-
-
-def flex(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, scale: float) -> Tensor:
-    """Weighted skips through FlexAttention, which computes the bias inside the kernel."""
-    skip_bias, length = args.skip_bias, q.shape[2]
-    assert skip_bias is not None
-    make_mask, kernel = _flex_kernels(q.is_cuda)
-    mask = make_mask(lambda row, _, query, key: _visible(args, row, query, key), len(q), None, length, length, q.device)
-
-    def biased(score: Tensor, row: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return score + skip_bias.bias(row, query, key)
-
-    return kernel(q, k, v, score_mod=biased, block_mask=mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
