@@ -1,0 +1,1 @@
+"""Faster routes through the CPU than torch's default ones."""
