@@ -1,0 +1,96 @@
+"""Attention on the CPU without gradients: which inputs the kernel takes, and how its work is cut into tasks."""
+
+import ctypes
+import functools
+import math
+import struct
+
+import torch
+from torch import Tensor
+
+from longctx.kernels import flash, jit
+
+_FEWEST_OPERATIONS = 2**28
+"""In one row. Less is not worth compiling for."""
+_FEWEST_QUERIES = 16
+_WIDEST = 256
+_TASK_BYTES = 2**18
+"""Of queries and outputs, which stay in the L2 cache while the keys go by."""
+_OPERATIONS_PER_CALL = 2**35
+"""For each thread. Python handles a signal only between calls."""
+
+
+@functools.cache
+def instructions(bf16: bool = False) -> str | None:
+    """The fastest instruction set of `flash.TARGETS` that runs here, with or without leave to round to bf16."""
+    if jit.obstacle():
+        return None
+    usable = (name for name, target in flash.TARGETS.items() if jit.host_features() >= set(target.features))
+    return next((name for name in usable if bf16 or not flash.TARGETS[name].bf16), None)
+
+
+def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether the kernel can read these tensors."""
+    return (
+        all(x.is_cpu and x.dim() == 4 and x.dtype == q.dtype and x.numel() and x.stride(3) == 1 for x in (q, k, v))
+        and q.dtype in (torch.float32, torch.bfloat16)
+        and k.shape == v.shape
+        and (len(q), q.shape[3]) == (len(k), k.shape[3])
+        and q.shape[1] % k.shape[1] == q.shape[3] % 8 == 0
+        and q.shape[3] <= _WIDEST
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
+    )
+
+
+def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether `attention` takes these, and is the faster way. Few queries would leave most of a register empty."""
+    if not _fits(q, k, v):
+        return False
+    queries, operations = q.shape[2] * q.shape[1] // k.shape[1], 4 * q.shape[1:].numel() * k.shape[2]
+    return queries >= _FEWEST_QUERIES and operations >= _FEWEST_OPERATIONS and instructions() is not None
+
+
+@functools.cache
+def compiled(target: flash.Target, width: int, stored_in_bf16: bool) -> jit.Compiled:
+    return jit.Compiled(flash.source(target, width, stored_in_bf16), flash.NAME, target.features)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, window: int | None = None, bf16: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log of each query's softmax total in fp32. Tensors are [rows, heads, tokens, width].
+
+    Causal queries are the last of the keys' tokens, and each sees at most `window` keys. With `bf16`, or with inputs in
+    bf16, the products round to it on a CPU where that is faster. The result does not depend on the number of threads.
+    """
+    name = instructions(bf16 or q.dtype == torch.bfloat16)
+    if name is None or not _fits(q, k, v):
+        raise ValueError("The attention kernel does not take these tensors on this CPU. Ask `covers` first.")
+    (rows, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
+    if (causal and queries > keys) or (window is not None and (window < 1 or not causal)):
+        raise ValueError("Causal queries need a key each, and a window needs causal queries and a positive length.")
+    target, threads, group = flash.TARGETS[name], torch.get_num_threads(), heads // key_heads
+
+    head_tiles = math.ceil(queries * group / target.tile)
+    most = max(1, _TASK_BYTES // (4 * flash.tile_size(target, width)))
+    whole_turns = threads // math.gcd(threads, rows * key_heads)  # tasks of a head that give each thread as many
+    tiles = math.ceil(head_tiles / (whole_turns * math.ceil(head_tiles / most / whole_turns)))
+    tasks = rows * key_heads * math.ceil(head_tiles / tiles)
+
+    output = q.new_empty(rows, queries, heads, width, dtype=torch.float32)
+    totals = output.new_empty(rows, queries, heads)
+    scratch = output.new_empty(threads, flash.scratch_size(target, width, tiles))
+    job = {"output": output.data_ptr(), "totals": totals.data_ptr(), "scratch": scratch.data_ptr(), "thread": 0}
+    job |= {"tiles": tiles, "key_heads": key_heads, "group": group, "queries": queries, "keys": keys}
+    job |= {"past": keys - queries if causal else keys, "window": min(window or 2**31 - 1, 2**31 - 1)}
+    job["scale"] = int.from_bytes(struct.pack("<f", scale / math.log(2)), "little")
+    for letter, x in zip("qkv", (q, k, v), strict=True):
+        job |= {letter: x.data_ptr(), f"{letter}_row": x.stride(0), f"{letter}_head": x.stride(1)}
+        job[f"{letter}_token"] = x.stride(2)
+
+    kernel = compiled(target, width, q.dtype == torch.bfloat16)
+    at_once = threads * math.ceil(_OPERATIONS_PER_CALL / (4 * tiles * target.tile * min(window or keys, keys) * width))
+    for first in range(0, tasks, at_once):
+        job |= {"task": first, "stop": min(first + at_once, tasks)}
+        kernel.run((ctypes.c_int64 * len(flash.FIELDS))(*(job[field] for field in flash.FIELDS)), threads)
+    return output.transpose(1, 2).to(q.dtype), totals.transpose(1, 2)

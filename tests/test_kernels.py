@@ -1,0 +1,148 @@
+"""The CPU kernels against torch's own. An instruction set that this CPU lacks runs lowered to AVX2."""
+
+import functools
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from longctx import kernels
+from longctx.kernels import flash, jit, prefill
+
+pytestmark = pytest.mark.skipif(prefill.instructions() is None, reason="the kernel needs AVX2")
+
+DOT_PRODUCT = """
+define <16 x float> @dot(<16 x float> %sum, <32 x bfloat> %a, <32 x bfloat> %b) {
+  %a.words = bitcast <32 x bfloat> %a to <16 x i32>
+  %b.words = bitcast <32 x bfloat> %b to <16 x i32>
+  %a.low = shl <16 x i32> %a.words, splat (i32 16)
+  %b.low = shl <16 x i32> %b.words, splat (i32 16)
+  %a.high = and <16 x i32> %a.words, splat (i32 -65536)
+  %b.high = and <16 x i32> %b.words, splat (i32 -65536)
+  %a.0 = bitcast <16 x i32> %a.low to <16 x float>
+  %b.0 = bitcast <16 x i32> %b.low to <16 x float>
+  %a.1 = bitcast <16 x i32> %a.high to <16 x float>
+  %b.1 = bitcast <16 x i32> %b.high to <16 x float>
+  %half = call <16 x float> @llvm.fma.v16f32(<16 x float> %a.1, <16 x float> %b.1, <16 x float> %sum)
+  %whole = call <16 x float> @llvm.fma.v16f32(<16 x float> %a.0, <16 x float> %b.0, <16 x float> %half)
+  ret <16 x float> %whole
+}
+"""
+CASES = [  # rows, heads, key heads, queries, keys, causal, window
+    (2, 6, 2, 131, 131, True, None),
+    (1, 3, 3, 1, 1, True, None),
+    (1, 4, 1, 77, 401, True, None),
+    (1, 7, 1, 300, 300, True, 50),
+    (2, 2, 2, 150, 517, True, 130),
+    (1, 2, 1, 40, 260, True, 1),
+    (1, 2, 1, 129, 128, False, None),
+    (1, 5, 5, 3, 259, False, None),
+]
+native = prefill.compiled
+
+
+@functools.cache
+def lowered(target, width, stored_in_bf16):
+    if jit.host_features() >= set(target.features):
+        return native(target, width, stored_in_bf16)
+    source = re.sub(r"declare .*dpbf16ps.*", DOT_PRODUCT, flash.source(target, width, stored_in_bf16))
+    source = source.replace("llvm.x86.avx512bf16.dpbf16ps.512", "dot")
+    return jit.Compiled(source, flash.NAME, flash.TARGETS["AVX2"].features)
+
+
+def inputs(rows, heads, key_heads, queries, keys, width=64, dtype=torch.float32):
+    """Each lies in memory in its own way, among NaNs that a stray read would spread."""
+    torch.manual_seed(0)
+    q = torch.full((rows, queries + 1, heads, width), torch.nan, dtype=dtype)[:, :-1].transpose(1, 2)
+    k = torch.full((rows, key_heads, keys + 9, width), torch.nan, dtype=dtype)[:, :, 1:-8]
+    v = torch.full((rows, keys, key_heads, width + 3), torch.nan, dtype=dtype)[..., 3:].transpose(1, 2)
+    return q.normal_(), k.normal_(), v.normal_()
+
+
+def expected(q, k, v, causal, scale, window=None):
+    q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    distance = torch.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None] - torch.arange(k.shape[2])
+    visible = (distance >= 0) & (distance < (window or torch.inf)) | (not causal)
+    totals = (q @ k.mT * scale).masked_fill(~visible, -torch.inf).logsumexp(-1)
+    return F.scaled_dot_product_attention(q, k, v, visible, scale=scale), totals
+
+
+@pytest.fixture
+def threads():
+    usual = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(usual)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "dtype", "tolerance"),
+    [
+        ("AVX2", 64, torch.float32, 3e-6),
+        ("AVX2", 40, torch.bfloat16, 1e-2),
+        ("AVX-512", 24, torch.float32, 3e-6),
+        ("AVX512-BF16", 24, torch.float32, 2e-2),
+    ],
+)
+def test_each_instruction_set_agrees_with_sdpa_on_odd_shapes_chunks_and_windows(
+    monkeypatch, name, width, dtype, tolerance
+):
+    monkeypatch.setattr(prefill, "instructions", lambda _bf16: name)
+    monkeypatch.setattr(prefill, "compiled", lowered)
+    monkeypatch.setattr(prefill, "_TASK_BYTES", 2**15)  # several tasks for a head, in several calls
+    monkeypatch.setattr(prefill, "_OPERATIONS_PER_CALL", 2**22)
+    for *shape, causal, window in CASES:
+        call = (*inputs(*shape, width, dtype), causal, width**-0.5, window)
+        found = kernels.attention(*call)
+        assert (found[0].dtype, found[1].dtype) == (dtype, torch.float32)
+        torch.testing.assert_close(found, expected(*call), atol=tolerance, rtol=0, check_dtype=False)
+
+
+def test_sharp_scores_stay_exact_and_a_nan_reaches_only_the_queries_that_see_it():
+    q, k, v = inputs(1, 2, 1, 200, 200)
+    call = (q, k, v, True, 20.0)
+    torch.testing.assert_close(kernels.attention(*call), expected(*call), atol=1e-3, rtol=0, check_dtype=False)
+    k[0, 0, 150, 5] = torch.nan
+    assert kernels.attention(*call)[0].isnan().any(-1)[0, 0].tolist() == [False] * 150 + [True] * 50
+
+
+def test_the_result_is_the_same_on_any_threads_and_from_two_callers_at_once(threads):
+    call = (*inputs(1, 6, 2, 300, 500), True, 0.1)
+
+    def on(count):
+        threads(count)
+        return kernels.attention(*call)[0]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(output.equal(on(1)) for output in pool.map(on, (2, 3, 5, 2)))
+    assert torch.tensor(1e-30) * 1e-10 > 0  # the kernel flushes denormals only while it runs
+
+
+def test_the_bf16_kernel_compiles_to_dot_products_with_its_sums_in_registers():
+    target = flash.TARGETS["AVX512-BF16"]
+    blocks = re.split(r"\n\.LBB.*|\n\tj\w+\t.*", jit.assembly(flash.source(target, 64, False), target.features))
+    loops = [block for block in blocks if len(re.findall(r"vdpbf16ps.*zmm", block)) >= target.vectors * target.rows]
+    assert len(loops) == 2 and not any("%rsp" in loop for loop in loops)
+
+
+def test_small_inputs_gradients_and_what_the_kernel_cannot_read_are_left_to_sdpa():
+    q, k, v = inputs(1, 4, 2, 600, 600)
+    assert kernels.covers(q, k, v)
+    assert not kernels.covers(*inputs(1, 4, 2, 600, 600, width=16))
+    unreadable = [
+        (q.clone().requires_grad_(), k, v),
+        (q.half(), k.half(), v.half()),
+        (q, k.bfloat16(), v),
+        (q, k, v[:, :, 1:]),
+        (q[:, :3], k, v),
+        (q, k.mT.contiguous().mT, v),
+        (q[..., :60], k[..., :60], v[..., :60]),
+        (q.to("meta"), k, v),
+    ]
+    for tensors in unreadable:
+        assert not kernels.covers(*tensors)
+        with pytest.raises(ValueError, match="does not take"):
+            kernels.attention(*tensors, True, 1.0)
+    with pytest.raises(ValueError, match="a key each"):
+        kernels.attention(q, k[:, :, 1:], v[:, :, 1:], True, 1.0)
