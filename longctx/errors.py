@@ -1,5 +1,9 @@
 """The ways an operation ends early. The command line turns each into one message and an exit code."""
 
+import re
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 class LongctxError(Exception):
     """Bad input or settings. The message says what was wrong, where, and what to do."""
@@ -30,6 +34,13 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.exit_code = 128 + signal_number
+
+
+def check_text(where: object, text: str) -> None:
+    """No tokenizer or file takes a surrogate. JSON can spell one, and Python keeps an argument's bad byte as one."""
+    if not text.isascii() and (found := _SURROGATE.search(text)):
+        byte = ", or a byte that is not UTF-8" * ("\udc80" <= found[0] <= "\udcff")
+        raise LongctxError(f"{where} holds half of a surrogate pair{byte}: {found[0]!a}. Mend or remove it.")
 
 
 def first_line(error: BaseException) -> str:

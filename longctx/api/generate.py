@@ -10,9 +10,8 @@ import torch
 from longctx import files
 from longctx.api.opening import open_model
 from longctx.config.recipes import Overrides
-from longctx.data import chat
+from longctx.data.prompt_tokens import encode_prompt
 from longctx.data.stops import stop_tokens
-from longctx.data.tokenizer import encode, encode_text, start_tokens
 from longctx.errors import LongctxError
 from longctx.evals.model import EvalModel
 from longctx.model.decode import Decoder
@@ -37,10 +36,7 @@ def _encoded(checkpoint: Checkpoint, text: str, in_chat: bool) -> np.ndarray:
     tokenizer, window = checkpoint.tokenizer, checkpoint.manifest.window
     if not text.strip():
         raise LongctxError("The prompt is empty.")
-    head, tail = start_tokens(tokenizer), np.zeros(0, np.int64)
-    if in_chat:
-        head, tail = (encode(tokenizer, each) for each in chat.frame(tokenizer))
-    ids = np.concatenate([head, encode_text(tokenizer, [text])[0], tail])
+    ids = encode_prompt(tokenizer, text, in_chat, thinking=True)
     if len(ids) >= window:
         raise LongctxError(
             f"The input has {len(ids):,} tokens, which leaves no room in the model's window of {window:,}."

@@ -13,7 +13,8 @@ from longctx.api.opening import Lengths, exact_lengths, open_model
 from longctx.config import tables
 from longctx.config.recipes import Overrides
 from longctx.config.schema import Recipe
-from longctx.data.tokenizer import encode, start_tokens
+from longctx.data.prompt_tokens import encode_prompt
+from longctx.data.stops import stop_tokens
 from longctx.errors import LongctxError
 from longctx.evals import harness, intervals
 from longctx.evals.model import EvalModel
@@ -36,8 +37,8 @@ def _trials(model: EvalModel, tasks: Sequence[str], length: int, seed: int, coun
 
         def run(index: int) -> dict[str, Any]:
             request = asked[index]
-            ids = np.concatenate([start_tokens(tokenizer), encode(tokenizer, request["prompt"])])
-            answer = tokenizer.decode(decoder(torch.from_numpy(ids), request["room"], tokenizer.eos_token_id))
+            ids = encode_prompt(tokenizer, request["prompt"])
+            answer = tokenizer.decode(decoder(torch.from_numpy(ids), request["room"], stop_tokens(tokenizer)))
             score = harness.score(answer, request["expected"])
             advance(index + 1, f"{request['task']}: {score:.2f}")
             about = {"task": request["task"], "length": length, "prompt_tokens": len(ids)}

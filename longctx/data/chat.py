@@ -12,12 +12,17 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from longctx.data.layouts import Conversation, Message
-from longctx.errors import LongctxError, first_line
+from longctx.errors import LongctxError, check_text, first_line
 
 SLOT = "\ue000"
 """A private-use character that marks where content goes in a rendered template."""
 _MARK = re.compile("\U000ffff0(\\d+)\U000ffff1")
 _MARKS_ITS_ANSWERS = re.compile(r"{%-?\s*generation\s*-?%}")
+_CLOSING_VERBS = {"": "/", "begin": "end", "start": "end", "START": "END"}
+_OPEN_THOUGHT = re.compile(
+    r"(<\|?|\[)(begin|start|START|)(?i:(?!end)((?:\w+[_:])*_?(?:think|thought|reason)\w*\|?[>\]]))\s*$"
+)
+"""Such as `<think>`, `[THINK]` or `<|begin_of_thought|>`, at the end of a prompt."""
 
 
 def _applied(tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str, **options: Any) -> Any:
@@ -32,13 +37,27 @@ def _applied(tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str
 def render(
     tokenizer: PreTrainedTokenizerBase, messages: list[Any], where: str, prompt: bool = False, **options: Any
 ) -> str:
-    return str(_applied(tokenizer, messages, where, tokenize=False, add_generation_prompt=prompt, **options))
+    text = str(_applied(tokenizer, messages, where, tokenize=False, add_generation_prompt=prompt, **options))
+    check_text(where, text)
+    return text
 
 
-def frame(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
+def user_turn(tokenizer: PreTrainedTokenizerBase, text: str, thinking: bool = False) -> str:
+    """A user's only message, up to the reply. Without `thinking`, a thought that the template opens is closed."""
+    options = {} if thinking else {"enable_thinking": False}
+    whole = render(tokenizer, [{"role": "user", "content": text}], "A chat prompt", prompt=True, **options)
+    if not thinking and (opened := _OPEN_THOUGHT.search(whole[-64:])) and not text.rstrip().endswith(opened[0].strip()):
+        bracket, verb, name = opened.groups()
+        return f"{whole}{bracket}{_CLOSING_VERBS[verb]}{name}\n\n"
+    return whole
+
+
+def frame(tokenizer: PreTrainedTokenizerBase, thinking: bool = False) -> tuple[str, str]:
     """What the template puts before a user's only message, and between it and the reply."""
-    before, after = render(tokenizer, [{"role": "user", "content": SLOT}], "A chat prompt", prompt=True).split(SLOT)
-    return before, after
+    before, *after = user_turn(tokenizer, SLOT, thinking).split(SLOT)
+    if len(after) != 1:
+        raise LongctxError("The chat template leaves out or repeats the user's message, so no prompt can be built.")
+    return before, after[0]
 
 
 def _until_the_user(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -123,17 +142,18 @@ class ChatEncoder:
         places = np.cumsum([len(part) for part in parts[::2]]).tolist()
         ends = {int(index): order for order, index in enumerate(parts[1::2])}
         spoken, leads = np.zeros(len(text), bool), dict[str, tuple[str, str]]()
-        for first, message in enumerate(messages):
-            if message["role"] != "assistant" or (first and messages[first - 1]["role"] == "assistant"):
+        order = -1
+        for is_answer, group in itertools.groupby(range(len(messages)), lambda at: messages[at]["role"] == "assistant"):
+            run = list(group)
+            if not is_answer:
+                order = max(order, *(ends.get(index, -1) for index in run))
                 continue
-            count = next((at for at, each in enumerate(messages[first:]) if each["role"] != "assistant"), None)
-            count = count or len(messages) - first
-            order = max((ends[index] for index in range(first) if index in ends), default=-1)
-            follows = first - 1 in ends
-            before = marked[:first] if follows else [_marked({"role": "user", "content": "a"}, 0)]
-            if before[-1]["role"] not in leads:
-                leads[before[-1]["role"]] = self._lead(before, where, options)
-            lead, header = leads[before[-1]["role"]]
+            first, count, follows = run[0], len(run), run[0] - 1 in ends
+            role = messages[first - 1]["role"] if follows else "user"
+            if role not in leads:
+                before = marked[:first] if follows else [_marked({"role": "user", "content": "a"}, 0)]
+                leads[role] = self._lead(before, where, options)
+            lead, header = leads[role]
             start, end = places[order] if order >= 0 else 0, places[order + 1]
             if follows:
                 between = text[start:end].lstrip()

@@ -113,7 +113,7 @@ def _checked_ids(document: Document, vocabulary: int) -> Iterator[Piece]:
 def _tokenized(split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool, rules: int) -> Iterator[Piece]:
     """Text is held back until there is enough of it to tokenize on every core."""
     held: list[str | None] = []
-    size, encoder = 0, ChatEncoder(tokenizer)
+    size, encoder, start = 0, ChatEncoder(tokenizer), tokens.start_tokens(tokenizer)
 
     def flush() -> Iterator[Piece]:
         nonlocal size
@@ -133,7 +133,7 @@ def _tokenized(split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool, rul
             else:
                 ids, mask = encoder(conversation, document.where)
             in_windows = rules == 1 or not chat  # those add their own BOS
-            opening = int(in_windows and len(ids) > 0 and ids[0] in tokens.start_tokens(tokenizer))
+            opening = len(start) * (in_windows and np.array_equal(ids[: len(start)], start))
             yield ids[opening:], mask[opening:]
         for text in tokens.pieces(document):
             if chat:

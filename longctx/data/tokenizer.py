@@ -1,5 +1,6 @@
 """Text to tokens, in pieces so that a huge document needs little memory."""
 
+import functools
 import itertools
 import json
 import re
@@ -10,14 +11,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from longctx import files
+from longctx.data.chat import SLOT
 from longctx.data.readers import Document, check_size
-from longctx.errors import LongctxError
+from longctx.errors import LongctxError, check_text
 
 _PIECE_CHARACTERS = 2**16
 _SAMPLE_CHARACTERS = 8_000_000
 _SAMPLE_FROM_A_DOCUMENT = 8
 _WORD_START = re.compile(r"(?<=\S) (?=\S)")
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _EOS = "<|endoftext|>"
 
 
@@ -27,8 +28,7 @@ def pieces(document: Document) -> Iterator[str]:
     for block in document.blocks:
         held, total = held + block, total + len(block)
         check_size(document.where, total)
-        if not block.isascii() and _HALF_A_CHARACTER.search(block):
-            raise LongctxError(f"{document.where} holds half of a surrogate pair, such as \\ud83d. Mend or remove it.")
+        check_text(document.where, block)
         while len(held) > 2 * _PIECE_CHARACTERS:
             match = _WORD_START.search(held, _PIECE_CHARACTERS, 2 * _PIECE_CHARACTERS)
             cut = match.start() if match else 2 * _PIECE_CHARACTERS
@@ -38,8 +38,22 @@ def pieces(document: Document) -> Iterator[str]:
         yield held
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> np.ndarray:
+def encode_start(tokenizer: PreTrainedTokenizerBase, text: str) -> np.ndarray:
+    """The beginning of a text, without any BOS that the tokenizer would add."""
     return np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), dtype=np.int64)
+
+
+@functools.lru_cache(maxsize=4)
+def _lead_in(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The tokens of `SLOT` if the tokenizer marks the start of a text, as SentencePiece does with a space, or 0."""
+    lead, both, alone = (encode_start(tokenizer, text).tolist() for text in (SLOT, f"{SLOT}a", "a"))
+    return len(lead) * (both[: len(lead)] == lead and both[len(lead) :] not in (alone, []))
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> np.ndarray:
+    """Text that follows other text, such as a needle or a question."""
+    lead = _lead_in(tokenizer)
+    return encode_start(tokenizer, SLOT * bool(lead) + text)[lead:]
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
@@ -49,9 +63,9 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[li
 
 
 def start_tokens(tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
-    """What the tokenizer puts before a text: a BOS or nothing. Every window begins with it."""
-    first = tokenizer.encode("a")[:1]
-    return np.array(first if first == [tokenizer.bos_token_id] else [], dtype=np.int64)
+    """What the tokenizer puts before a text: a BOS, several tokens as GLM-4's does, or nothing. Every window has it."""
+    whole, first = tokenizer.encode("a"), encode_start(tokenizer, "a")[:1].tolist()
+    return np.array(list(itertools.takewhile(lambda token: token not in first, whole)), dtype=np.int64)
 
 
 def end_token(tokenizer: PreTrainedTokenizerBase) -> int:

@@ -9,7 +9,7 @@ import httpx
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from longctx.data.tokenizer import encode, start_tokens
+from longctx.data.tokenizer import encode, encode_start, start_tokens
 from longctx.errors import LongctxError, first_line
 
 KEY_VARIABLES = ("LONGCTX_API_KEY", "OPENAI_API_KEY")
@@ -88,7 +88,7 @@ class Endpoint:
         self.notes: list[str] = []
 
     def _size(self, text: str) -> int:
-        return len(start_tokens(self.tokenizer)) + len(encode(self.tokenizer, text))
+        return len(start_tokens(self.tokenizer)) + len(encode_start(self.tokenizer, text))
 
     @functools.cached_property
     def _route(self) -> tuple[Any, int]:

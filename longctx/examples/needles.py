@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from longctx.config.suites import Suite
 from longctx.data import chat as chats
-from longctx.data.tokenizer import encode, start_tokens
+from longctx.data.prompt_tokens import chat_head, encode_prompt
+from longctx.data.tokenizer import encode
 
 _GATE_MODULUS = 7
 """Gates use only multiples of this as keys, and search and training never do."""
@@ -40,12 +41,8 @@ class Prompter:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, suite: Suite, chat: bool = False) -> None:
         self.tokenizer, self.suite = tokenizer, suite
         self.filler = encode(tokenizer, suite.filler)
-        if chat:
-            before, self._before_answer = chats.frame(tokenizer)
-            self._head = encode(tokenizer, before + suite.instruction)
-        else:
-            self._before_answer = " "
-            self._head = np.concatenate([start_tokens(tokenizer), encode(tokenizer, suite.instruction)])
+        self._head = (chat_head if chat else encode_prompt)(tokenizer, suite.instruction)
+        self._before_answer = chats.frame(tokenizer)[1] if chat else " "
 
     def _keys(self, rng: np.random.Generator, count: int, for_gate: bool) -> list[str]:
         keys: list[str] = []

@@ -3,8 +3,7 @@
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from longctx.data import chat
-from longctx.data.tokenizer import encode, start_tokens
+from longctx.data.prompt_tokens import encode_prompt
 
 TOPICS = (
     "photosynthesis", "hash tables", "the Roman Republic", "compound interest", "TCP connections", "sourdough bread",
@@ -55,13 +54,11 @@ HELD_OUT = (
 
 
 def in_chat(tokenizer: PreTrainedTokenizerBase, text: str) -> np.ndarray:
-    return encode(tokenizer, chat.render(tokenizer, [{"role": "user", "content": text}], "A chat prompt", prompt=True))
+    return encode_prompt(tokenizer, text, in_chat=True, thinking=True)
 
 
 def for_training(tokenizer: PreTrainedTokenizerBase, count: int) -> list[np.ndarray]:
     """The counts of topics and forms have no common factor, so every pair comes up before one repeats."""
     forms = REQUESTS if tokenizer.chat_template else OPENINGS
     texts = [forms[index % len(forms)].format(TOPICS[index % len(TOPICS)]) for index in range(count)]
-    if tokenizer.chat_template:
-        return [in_chat(tokenizer, text) for text in texts]
-    return [np.concatenate([start_tokens(tokenizer), encode(tokenizer, text)]) for text in texts]
+    return [(in_chat if tokenizer.chat_template else encode_prompt)(tokenizer, text) for text in texts]

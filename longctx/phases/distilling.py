@@ -39,6 +39,7 @@ from longctx.train.loop import optimise
 ADAPTERS = "longctx/qk_adapters.safetensors"
 """In a checkpoint, whose weights have them merged in."""
 NO_SAMPLES = np.zeros((0, 1), np.int64)
+_SAMPLES_AT_A_TIME = 128
 _USE_ADOPT = "Use --recipe adopt."
 
 
@@ -89,12 +90,26 @@ def _samples(ctx: StageContext, teacher: LanguageModel) -> np.ndarray:
     settings, seed = ctx.settings.train.distil, ctx.recipe.seed
     if not (settings.sample_rows and settings.sample_share):
         return NO_SAMPLES
+    openings = prompts.for_training(ctx.tokenizer, settings.sample_rows)
+    longest, row = max(map(len, openings)), min(ctx.settings.train.skip_tokens, ctx.base.manifest.window)
     length = min(settings.sample_tokens, ctx.base.manifest.window)
+    if min(length, row) - longest < (room := min(length, row) // 2):  # as under a long system prompt
+        length = min(longest + room, row)
+        if length - longest < room // 4:
+            console.say(
+                f"Warning: a prompt of {longest:,} tokens leaves no room for an answer in a training row of {row:,}, "
+                f"so {ctx.stage} learns from no text of the base's own. Raise train.skip_tokens."
+            )
+            return NO_SAMPLES
 
     def write() -> list[list[int]]:
         console.say(f"{ctx.stage}: the base writes {settings.sample_rows} texts to learn from")
-        openings = prompts.for_training(ctx.tokenizer, settings.sample_rows)
-        return continue_all(teacher, openings, length, seed)
+        batches = enumerate(range(0, len(openings), _SAMPLES_AT_A_TIME))
+        return [
+            sample
+            for index, start in batches
+            for sample in continue_all(teacher, openings[start : start + _SAMPLES_AT_A_TIME], length, seed ^ index)
+        ]
 
     return np.array(
         ResultCache(ctx.folder.parent).get(["samples", ctx.base.digest, settings.sample_rows, length, seed], write)
