@@ -8,6 +8,8 @@ from pydantic import BeforeValidator
 
 MAX_LENGTH = 16 * 1024 * 1024
 MAX_TRIALS = 10_000
+MAX_COUNT = 10**18
+"""Of steps, tokens or anything else, so that it fits in 64 bits."""
 
 _UNITS = {"": 1, "k": 1000, "ki": 1024, "m": 1000**2, "mi": 1024**2, "b": 1000**3}
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)\s*(ki|mi|k|m|b|)", re.IGNORECASE)
@@ -21,6 +23,8 @@ def parse_count(value: object) -> int:
     # "128.000" is 128 to some and 128,000 to others, so a point needs a unit.
     if count < 1 or count != int(count) or (match and "." in match[1] and not match[2]):
         raise ValueError(f"{value!r} is not a token count; write a whole number such as 4096, 256k or 256Ki")
+    if count > MAX_COUNT:
+        raise ValueError(f"a count must be at most {MAX_COUNT:,}, not {value}")
     return int(count)
 
 

@@ -4,8 +4,10 @@ from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Positive = Annotated[int, Field(gt=0, strict=True)]
-Whole = Annotated[int, Field(ge=0, strict=True)]
+from longctx.config.lengths import MAX_COUNT
+
+Positive = Annotated[int, Field(gt=0, le=MAX_COUNT, strict=True)]
+Whole = Annotated[int, Field(ge=0, le=MAX_COUNT, strict=True)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Weight = Annotated[float, Field(ge=0)]

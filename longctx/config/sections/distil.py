@@ -34,10 +34,10 @@ class DistilSettings(Settings):
     """The share of passages that are code, from Python's standard library."""
     sample_share: Share = 0.3
     """The share that the base wrote itself. A chat model, which answers built-in prompts, gets twice this."""
-    sample_rows: Whole = 96
+    sample_rows: Annotated[Whole, Field(le=2**16)] = 96
     """Texts that the base writes. With 0, the user's data takes their share."""
     sample_tokens: Annotated[int, Field(ge=16, le=4096)] = 128
-    """The length of each."""
+    """The length of each. A long prompt makes it longer, so that half of this is left for the answer."""
 
     def rounds(self, steps: int) -> int:
         return max(1, round(steps / self.round_steps))
