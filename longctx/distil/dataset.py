@@ -10,7 +10,7 @@ from longctx.batch import Batch
 from longctx.config.sections.train import TrainSettings
 from longctx.data import chat
 from longctx.data.corpus import Corpus
-from longctx.data.tokenizer import encode
+from longctx.data.prompt_tokens import chat_head
 from longctx.distil.needles import NeedleWriter
 from longctx.distil.retrieval import Haystack
 from longctx.examples.passages import MOST_COPIED, copied_share
@@ -105,6 +105,5 @@ class DistillationData:
         else:
             text = self._cut(self.code if rng.random() < self.settings.distil.code_share / 2 else self.text, count, rng)
         if self.tokenizer.chat_template and rng.random() < _IN_CHAT:
-            before, after = chat.frame(self.tokenizer)
-            return Haystack(encode(self.tokenizer, before), text, after)
+            return Haystack(chat_head(self.tokenizer), text, chat.frame(self.tokenizer)[1])
         return Haystack(self.text.start_tokens, text, "")

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from longctx.batch import SHARED, Batch
-from longctx.data.tokenizer import encode, encode_text
+from longctx.data.tokenizer import encode
 from longctx.distil.needles import Needle
 from longctx.examples.windows import SINK_TOKENS
 
@@ -55,12 +55,12 @@ def retrieval_example(
     facts, questions, replies = list[np.ndarray](), list[np.ndarray](), list[np.ndarray]()
     for needle in needles:
         asking = f"\n{needle.question.rstrip() if turn else needle.question}{turn}{needle.lead}"
-        (fact,) = encode_text(tokenizer, [f" {needle.fact}"])
+        fact = encode(tokenizer, f" {needle.fact}")
         reply = encode(tokenizer, asking + needle.answer)
         room -= len(fact) + len(reply)
         if room < 0 and facts:
             break
-        facts.append(np.array(fact))
+        facts.append(fact)
         questions.append(encode(tokenizer, asking))
         replies.append(reply if len(replies) < _WHOLE_ANSWERS else reply[: len(questions[-1]) + _ANSWER_START])
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from longctx.data.corpus import Corpus
+from longctx.data.stops import stop_tokens
 from longctx.data.tokenizer import encode
 from longctx.errors import LongctxError
 from longctx.evals.model import EvalContext, EvalModel, cropped
@@ -95,7 +96,7 @@ def ask(
     answerer: Answerer, tokenizer: PreTrainedTokenizerBase, ids: Tensor, questions: Sequence[Question], total: int
 ) -> list[dict[str, Any]]:
     prompts, counts = [torch.from_numpy(each.ids) for each in questions], [each.room for each in questions]
-    answers = map(tokenizer.decode, answerer.answers(ids, prompts, counts, tokenizer.eos_token_id, total))
+    answers = map(tokenizer.decode, answerer.answers(ids, prompts, counts, stop_tokens(tokenizer), total))
     return [
         {"depth": question.depth, "expected": question.expected, "answer": answer}
         | {"correct": re.findall(r"\d+", answer)[:1] == [question.expected]}

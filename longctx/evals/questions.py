@@ -13,11 +13,11 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from longctx.config.sections.gate import GateSettings, QuestionSettings
-from longctx.data import chat
 from longctx.data.corpus import Corpus
+from longctx.data.prompt_tokens import encode_questions
 from longctx.data.questions import Question, QuestionSet, read_questions
 from longctx.data.stops import stop_tokens
-from longctx.data.tokenizer import encode, encode_text, start_tokens
+from longctx.data.tokenizer import encode
 from longctx.errors import LongctxError
 from longctx.evals.model import EvalContext, EvalModel, cropped
 from longctx.evals.passes import Answerer
@@ -86,17 +86,10 @@ class QuestionSuite:
             )
 
     def _prompts(self, document: str, questions: list[Question]) -> Prompts:
-        tokenizer, (before, after) = self.tokenizer, chat.frame(self.tokenizer) if self.in_chat else ("", "")
         asked = [f"\n\n{each.text}" if self.in_chat else PROMPT.format(each.text) for each in questions]
-        text, *tails = (np.array(ids, np.int64) for ids in encode_text(tokenizer, [document, *asked]))
-        longest = [max(len(encode(tokenizer, answer)) for answer in each.answers) for each in questions]
-        return Prompts(
-            encode(tokenizer, before) if self.in_chat else start_tokens(tokenizer),
-            text,
-            questions,
-            [np.concatenate([tail, encode(tokenizer, after)]) for tail in tails],
-            [size + SPARE_TOKENS[self.in_chat] for size in longest],
-        )
+        head, text, tails = encode_questions(self.tokenizer, document, asked, self.in_chat)
+        longest = [max(len(encode(self.tokenizer, answer)) for answer in each.answers) for each in questions]
+        return Prompts(head, text, questions, tails, [size + SPARE_TOKENS[self.in_chat] for size in longest])
 
     def placements(self, depths: Sequence[float], base_window: int) -> list[tuple[int, float | None]]:
         """A document that the base can read is asked at each depth in other text. A longer one is asked as it is."""

@@ -11,13 +11,14 @@ from transformers import PreTrainedTokenizerBase
 
 from longctx.config.suites import Suite
 from longctx.data.corpus import Corpus
+from longctx.data.stops import stop_tokens
 from longctx.errors import LongctxError
 from longctx.evals.intervals import proportion_interval
 from longctx.examples.needles import Prompter, Task
 from longctx.runtime import console, processes
 
-Generate = Callable[[torch.Tensor, int, int | None], list[int]]
-"""From a prompt, a count and a stop token to the new tokens."""
+Generate = Callable[[torch.Tensor, int, list[int]], list[int]]
+"""From a prompt, a count and the stop tokens to the new tokens."""
 
 EFFECTIVE_SHARE = 0.85
 CONTROL_LENGTH = 512
@@ -89,7 +90,7 @@ class Evaluator:
 
     def run(self, generate: Generate, trial: Trial) -> dict[str, Any]:
         (prompt, task), tokenizer = self.prompt(trial), self.prompter.tokenizer
-        tokens = generate(torch.from_numpy(prompt), trial.length - len(prompt), tokenizer.eos_token_id)
+        tokens = generate(torch.from_numpy(prompt), trial.length - len(prompt), stop_tokens(tokenizer))
         answer = tokenizer.decode(tokens)
         correct = is_correct(self.prompter.suite, answer, task.expected)
         return {**vars(trial), "expected": task.expected, "answer": answer, "correct": correct}
