@@ -11,6 +11,11 @@ SHARED = -1
 """The document number of a context that every document after it sees."""
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor. On the way to a GPU, the host does not wait for the kernels that are queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 @dataclass(frozen=True)
 class Batch:
     """Rows of one length. Every tensor is [rows, tokens]."""
@@ -47,7 +52,7 @@ class Batch:
         return type(self)(*(change(getattr(self, field.name)) for field in fields(self)))
 
     def to(self, device: torch.device) -> Self:
-        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        return self.map(lambda tensor: send(tensor, device))
 
     def pin_memory(self) -> Self:
         return self.map(Tensor.pin_memory)

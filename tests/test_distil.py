@@ -23,7 +23,7 @@ from longctx.config.sections.data import DataSettings
 from longctx.config.stage import Stage
 from longctx.config.suites import load_suite
 from longctx.data.splits import Splits
-from longctx.distil import needles
+from longctx.distil import needles, shampoo
 from longctx.distil.adapters import projections
 from longctx.distil.positions import FarLayout, PositionMap, far_passage, stretched
 from longctx.distil.qkv_cache import Geometry
@@ -33,6 +33,7 @@ from longctx.examples import prompts
 from longctx.model.hooks import hooked
 from longctx.phases import distilling
 from longctx.phases.context import StageContext
+from longctx.runtime import devices
 from longctx.train.loop import optimise
 
 SEEDED = settings(derandomize=True, database=None, max_examples=100, deadline=None)
@@ -114,6 +115,45 @@ def test_transfer_is_zero_for_the_teacher_itself_and_not_under_factors(objective
         sample = near_sample(objective.data, rows.texts[0], True, np.random.default_rng(0))
         losses.append(float(objective.student.transfer_loss(rows.cache, sample)))
     assert losses[0] == pytest.approx(0, abs=1e-9) and losses[1] > 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "olmo2", "gpt_neox"])
+def test_layers_replayed_together_give_the_gradient_that_they_do_one_by_one(objective_of, family):
+    found = []
+    for most_heads in (1, 100):
+        objective = objective_of(ours(wide(family)), ramp(wide(family)))
+        objective.student.groups = objective.student.like_layers(most_heads)
+        objective.calibrate(rows := recorded(objective, 2))
+        objective.student.transfer_loss(rows.cache, whole(rows.texts[0], torch.tensor([9, 40, 60])), 1)
+        found.append(gradients(objective.module))
+    assert objective.student.groups == [[0, 1]] and found[0].norm() > 0
+    assert (found[1] - found[0]).norm() < 1e-4 * found[0].norm()
+
+
+@pytest.mark.parametrize("width", [16, 256])
+def test_whitening_is_the_inverse_square_root_even_of_moments_with_one_direction(width):
+    inputs = torch.randn(2, width, width, generator=torch.Generator().manual_seed(0))
+    inputs[0] = inputs[0, 0]
+    moments = inputs.mT @ inputs
+    root = shampoo._inverse_root(moments, 0.05).double()
+    damped = moments / moments.diagonal(dim1=1, dim2=2).mean(-1)[:, None, None] + 0.05 * torch.eye(width)
+    assert_close(root @ damped.double() @ root, torch.eye(width).double().expand(2, -1, -1), atol=2e-3, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_a_step_at_32_layers_waits_for_the_device_under_20_times(objective_of, record_property):
+    model = ours(wide(num_hidden_layers=32).to(devices.device()))
+    objective, accelerator = objective_of(model, ramp(wide()), steps=2), devices.new_accelerator(model.settings)
+    optimizer = objective.optimizer()
+    objective.gradient(accelerator, None, 0)
+    torch.cuda.set_sync_debug_mode("warn")
+    with pytest.warns(UserWarning, match="synchronizing") as waits:
+        objective.gradient(accelerator, None, 1)
+        optimizer.step()
+    torch.cuda.set_sync_debug_mode("default")
+    record_property("host_syncs", len(waits))
+    assert len(waits) < 20, {(each.filename, each.lineno) for each in waits}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

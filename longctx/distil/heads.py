@@ -1,7 +1,7 @@
 """How an attention module turns its projections into queries and keys, so that it can be replayed from a cache."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -112,18 +112,29 @@ class Heads:
             raise Unsupported("its queries and keys are more than a projection, a norm and RoPE")
         return errors[min(errors)]
 
+    @property
+    def form(self) -> tuple[object, ...]:
+        """Layers of one form can be replayed together, as if they were one layer with more heads."""
+        return self.pairing, self.scale, self.counts, self.queries.width, self.queries.norm is None
+
     def without_modules(self) -> Self:
         """A copy that is enough to merge adapters by, and keeps no model alive."""
         return replace(
             self, attention=None, queries=replace(self.queries, norm=None), keys=replace(self.keys, norm=None)
         )
 
-    def rotated(self, part: Projection, x: Tensor, rotations: Tensor, adapter: Tensor | None = None) -> Tensor:
-        """Take cached [heads, tokens, width] through any adapter, the head's norm and RoPE."""
+    def rotated(
+        self, parts: Sequence[Projection], x: Tensor, rotations: Tensor, adapter: Tensor | None = None
+    ) -> Tensor:
+        """Take cached [heads, tokens, width] through any adapter, the heads' norm and RoPE.
+
+        The heads may be those of several like layers, one after the other, each with its own of the `parts`.
+        """
         with torch.autocast(x.device.type, enabled=False):
-            return apply_rope(
-                part.normed(x.float() if adapter is None else x.float() @ adapter), rotations, self.pairing
-            )
+            x = x.float() if adapter is None else x.float() @ adapter
+            if parts[0].norm is not None:
+                x = torch.cat([part.normed(own) for part, own in zip(parts, x.chunk(len(parts)), strict=True)])
+            return apply_rope(x, rotations, self.pairing)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
         """The heads' outputs, from rotated [heads, tokens, width] and a [queries, keys] bias."""

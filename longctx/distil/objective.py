@@ -133,7 +133,8 @@ class Distillation:
         own, student, drawn = self._own, self.student, self.samples(rows, number, with_drill)
         trained = [self.module.each[layer].matrices for layer in student.rescaled if layer >= self._first_trained]
         transfers, drills = drawn.transfers, drawn.drills
-        found = dict.fromkeys(_FIGURES, 0.0) | {"tokens": float(sum(len(sample.slots) for sample, _ in transfers))}
+        found: dict[str, Any] = dict.fromkeys(_FIGURES, 0.0)
+        found["tokens"] = sum(len(sample.slots) for sample, _ in transfers)
 
         def gradients(loss: Tensor, share: float) -> tuple[Tensor, ...]:
             return torch.autograd.grad(loss * share * weight, trained) if weight and trained else ()
@@ -142,18 +143,18 @@ class Distillation:
             if not own.sequel_weight:
                 return ()
             loss = student.sequel_loss(rows.cache, drawn.sequel, drawn.passage)
-            found["sequel_loss"] = loss.item()
+            found["sequel_loss"] = loss.detach()
             return gradients(loss, own.sequel_weight)
 
         def drill() -> tuple[Tensor, ...]:
             ((row, sample),) = drills
             loss, found["drill_accuracy"] = student.drill_loss(rows.cache, sample, row)
-            found["drill_loss"] = loss.item()
+            found["drill_loss"] = loss.detach()
             return gradients(loss, own.drill_weight)
 
         def transfer() -> tuple[Tensor, ...]:
             losses = (w * student.transfer_loss(rows.cache, sample, w * weight) for sample, w in transfers)
-            found["transfer_loss"] = float(sum(losses))
+            found["transfer_loss"] = sum(losses)
             return sequel() if drills else ()  # a drill takes as long as the other two together
 
         with hooked(self.module.hooks(self._first_trained)), torch.set_grad_enabled(bool(weight)):
@@ -162,7 +163,7 @@ class Distillation:
             for matrices, gradient in zip(trained, each, strict=False):
                 matrices.grad += gradient
         found["tokens"] += len(drawn.sequel.slots) * bool(own.sequel_weight) + sum(row.length for row, _ in drills)
-        return found
+        return {name: float(figure) for name, figure in found.items()}  # only now does the host wait for a GPU
 
     def _with_total(self, means: list[float], drills: bool) -> dict[str, float]:
         figures, own = dict(zip(_FIGURES, means, strict=True)), self._own

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longctx.batch import SHARED, Batch
+from longctx.batch import SHARED, Batch, send
 from longctx.distil.dataset import Row
 from longctx.distil.heads import Heads, attention_of, linear_layers
 from longctx.distil.positions import PositionMap
@@ -55,9 +55,10 @@ class Geometry:
         self._layers = list(zip(model.stack.kinds, model.stack.windows, strict=True))
         self._made = {
             (kind, window): (
-                torch.complex(*rotary.by_pair(placed.positions.to(model.device), kind)),
-                torch.where(visible & (distances < (window or torch.inf)), placed.log_weights, -torch.inf).to(
-                    model.device
+                torch.complex(*rotary.by_pair(send(placed.positions, model.device), kind)),
+                send(
+                    torch.where(visible & (distances < (window or torch.inf)), placed.log_weights, -torch.inf),
+                    model.device,
                 ),
             )
             for kind, window in set(self._layers)

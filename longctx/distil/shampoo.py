@@ -1,5 +1,6 @@
 """The adapters' optimizer: one-sided Shampoo (arXiv 1802.09568) with momentum, on whitened inputs."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,20 @@ _REFRESH_EVERY = 5
 
 
 def _inverse_root(moments: Tensor, damping: float) -> Tensor:
-    """The inverse square roots of a batch of second moments, each first scaled to a mean of 1 and damped."""
+    """The inverse square roots of a batch of second moments, each first scaled to a mean of 1 and damped.
+
+    This is the coupled Newton-Schulz iteration. On a GPU, `eigh` takes the matrices one by one and waits for each.
+    """
     scale = moments.diagonal(dim1=1, dim2=2).mean(-1)[:, None, None]
     unit = torch.eye(moments.shape[-1], device=moments.device)
-    values, vectors = torch.linalg.eigh(torch.where(scale > 1e-30, moments / scale, unit) + damping * unit)
-    return vectors * values.rsqrt().unsqueeze(-2) @ vectors.mT
+    damped = torch.where(scale > 1e-30, moments / scale, unit) + damping * unit
+    norm = torch.linalg.matrix_norm(damped, keepdim=True)
+    root, inverse = damped / norm, unit.expand_as(damped)
+    # A small eigenvalue grows 2.25 times a round until it nears 1, and then its error is squared.
+    for _ in range(math.ceil(math.log(len(unit) / damping, 2.25)) + 3):
+        factor = torch.baddbmm(unit, inverse, root, beta=1.5, alpha=-0.5)
+        root, inverse = root @ factor, factor @ inverse
+    return inverse / norm.sqrt()
 
 
 def input_whitening(moments: Tensor) -> Tensor:

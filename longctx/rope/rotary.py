@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from longctx.batch import send
 from longctx.rope.factors import RopeFactors
 from longctx.rope.geometry import GLOBAL, Geometry
 
@@ -91,7 +92,7 @@ class Rotary(nn.Module):
         cos, sin = (found.real, found.imag) if self.layout.is_complex else found
         if self.by_layer_type and layer_type != GLOBAL:
             return cos[0, :, : cos.shape[-1] // 2], sin[0, :, : cos.shape[-1] // 2]
-        columns = [self.layout.pairs.index(pair) for pair in range(self.geometry.pairs)]
+        columns = send(torch.tensor([self.layout.pairs.index(pair) for pair in range(self.geometry.pairs)]), cos.device)
         return cos[0][:, columns], sin[0][:, columns]
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = GLOBAL, span: int = 0, **_: Any) -> Any:
@@ -100,9 +101,11 @@ class Rotary(nn.Module):
         # A model that also reads images gives three planes of positions, which for text are the same.
         positions = (position_ids[0] if position_ids.ndim == 3 else position_ids)[..., None].double()
         is_long = (span or self.sequence_length or int(position_ids.max()) + 1) > self.geometry.switch
-        angles = positions * (self._long if is_long else self._short).to(x.device)
+        angles = positions * send(self._long if is_long else self._short, x.device)
         if self.factors.start_tokens:
-            angles = torch.where(positions < self.factors.start_tokens, positions * self._base.to(x.device), angles)
-        dtype, columns = torch.float32 if self.layout.keeps_float32 else x.dtype, self._columns.to(x.device)
-        cos, sin = ((wave * self._scale.to(x.device)).to(dtype)[..., columns] for wave in (angles.cos(), angles.sin()))
+            angles = torch.where(positions < self.factors.start_tokens, positions * send(self._base, x.device), angles)
+        dtype, columns = torch.float32 if self.layout.keeps_float32 else x.dtype, send(self._columns, x.device)
+        cos, sin = (
+            (wave * send(self._scale, x.device)).to(dtype)[..., columns] for wave in (angles.cos(), angles.sin())
+        )
         return torch.complex(cos, sin) if self.layout.is_complex else (cos, sin)
