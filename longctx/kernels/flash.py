@@ -8,9 +8,9 @@ The products read 32-bit words. A word is one fp32 number, or two bf16 numbers t
 """
 
 import math
-from dataclasses import dataclass
 
 from longctx.kernels.ir import Array, Function, Value, Variable
+from longctx.kernels.targets import Target
 
 NAME = "flash_attention"
 BLOCK = 128
@@ -24,36 +24,13 @@ FIELDS = (
 
 _UNROLL = 2
 _FLUSH_DENORMALS = 0x8040
+_ROUNDING = 1.5 * 2**23
+"""Added to a float, it leaves the nearest integer in the low bits."""
 _EXP2 = {
     False: (0.693146978, 0.240222421, 0.0555073374, 0.00967151279, 0.00132647273),
     True: (0.693282928, 0.242210968, 0.0550089313),
 }
 """Minimax coefficients of (2^x - 1) / x within a half of 0, for fp32 and for bf16."""
-
-
-@dataclass(frozen=True)
-class Target:
-    """An instruction set. The innermost loop keeps `vectors` by `rows` sums in registers."""
-
-    features: tuple[str, ...]
-    lanes: int
-    vectors: int
-    rows: int
-    bf16: bool = False
-
-    @property
-    def tile(self) -> int:
-        """Queries."""
-        return self.lanes * self.vectors
-
-
-_AVX512 = ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
-TARGETS = {
-    "AVX512-BF16": Target((*_AVX512, "avx512bf16"), lanes=16, vectors=3, rows=8, bf16=True),
-    "AVX-512": Target(_AVX512, lanes=16, vectors=3, rows=8),
-    "AVX2": Target(("avx2", "fma"), lanes=8, vectors=3, rows=4),
-}
-"""The fastest first."""
 
 
 def tile_size(target: Target, width: int) -> int:
@@ -144,13 +121,13 @@ class _Kernel:
 
     def _read(self, tensor: Array, index: Value | int, lanes: int = 1) -> Value:
         numbers = tensor.load(index, lanes)
-        return numbers if self.stored == "float" else (numbers.cast("zext", "i32") << 16).cast("bitcast", "float")
+        return numbers if self.stored == "float" else (numbers.cast("zext", "i32") << 16).floats()
 
     def _words(self, parts: list[Value]) -> Value:
         if not self.target.bf16:
             return parts[0]
-        low, high = (part.cast("bitcast", "i32") + 0x8000 for part in parts)
-        return (low >> 16 | high & -0x10000).cast("bitcast", "float")
+        low, high = (part.bits() + 0x8000 for part in parts)
+        return (low >> 16 | high & -0x10000).floats()
 
     def _multiply_add(self, first: Value, second: Value, total: Value) -> Value:
         if not self.target.bf16:
@@ -162,7 +139,7 @@ class _Kernel:
         """Transpose the tile's queries, scaled for a softmax in base 2. Spare lanes repeat the last query."""
         f, job, size, words = self.function, self.job, self.target.tile, self.width // self.per_word
         queries, output, maxima, totals, last = self._tile(tile)
-        scale = job["scale"].cast("trunc", "i32").cast("bitcast", "float")
+        scale = job["scale"].cast("trunc", "i32").floats()
         with f.range(0, size) as lane:
             number = (first + lane).min(self.count - 1)
             token = number // job["group"]
@@ -203,15 +180,16 @@ class _Kernel:
                         total.set(self._multiply_add(word, vector, total.get()))
         return [[total.get() for total in totals] for totals in sums]
 
-    def _exp2(self, x: Value) -> Value:
-        """For x up to 0. It is exactly 0 from -127 down."""
-        x, magic = x.max(-127), 1.5 * 2**23 + 127
-        whole = x + magic  # its low bits are now x's nearest integer, as a float's exponent holds it
-        fraction = x - (whole - magic)
-        power, *others = map(self._vector, (*reversed(_EXP2[self.target.bf16]), 1))
+    def _exp2(self, xs: list[Value]) -> list[Value]:
+        """For x up to 0, and exactly 0 from -127 down. Each step is taken for all of `xs`, to hide its latency."""
+        xs = [x.max(-127) for x in xs]
+        wholes = [x + _ROUNDING for x in xs]
+        fractions = [x - (whole - _ROUNDING) for x, whole in zip(xs, wholes, strict=True)]
+        highest, *others = (*reversed(_EXP2[self.target.bf16]), 1)
+        powers = [self._vector(highest)] * len(xs)
         for coefficient in others:
-            power = power.intrinsic("fma", fraction, coefficient)
-        return power * (whole.cast("bitcast", "i32") << 23).cast("bitcast", "float")
+            powers = [power.intrinsic("fma", x, coefficient) for power, x in zip(powers, fractions, strict=True)]
+        return [(power.bits() + (whole.bits() << 23)).floats() for power, whole in zip(powers, wholes, strict=True)]
 
     def _attend(self, tile: Value, first: Value, block: Value) -> None:
         """One step of the online softmax: a tile's queries over one block's keys."""
@@ -231,11 +209,11 @@ class _Kernel:
                     peak.set(maxima.load(column, lanes))
                     self._mask(self.scores + column, block, count, last.load(column, lanes), peak)
 
-            decays = []
-            for column, peak, total in zip(self.columns, peaks, self._weigh(count, peaks), strict=True):
-                decays.append(self._exp2(maxima.load(column, lanes) - peak.get()))
+            added = self._weigh(count, peaks)
+            decays = self._exp2([maxima.load(at, lanes) - x.get() for at, x in zip(self.columns, peaks, strict=True)])
+            for column, peak, total, decay in zip(self.columns, peaks, added, decays, strict=True):
                 maxima.store(column, peak.get())
-                totals.store(column, totals.load(column, lanes).intrinsic("fma", decays[-1], total))
+                totals.store(column, totals.load(column, lanes).intrinsic("fma", decay, total))
             with f.range(0, self.width, rows) as feature:
                 found = self._product(self.values + feature, (1, self.width), self.scores, count // self.per_word)
                 for row, sums in enumerate(found):
@@ -249,8 +227,8 @@ class _Kernel:
         with self.function.range(0, count) as key:
             distance = last - (block + key).cast("trunc", "i32").splat(lanes)
             visible = (distance.like(-1) < distance) & (distance < window)
-            # A plain choice would become a masked store, which is slow on AMD.
-            score = scores.load(key * size, lanes).min(visible.where(self._vector(math.inf), self._vector(-math.inf)))
+            # A choice in place of this sum would become a masked store, which is slow on AMD.
+            score = scores.load(key * size, lanes) + visible.where(self._vector(0), self._vector(-math.inf))
             scores.store(key * size, score)
             peak.set(peak.get().max(score))
 
@@ -258,12 +236,15 @@ class _Kernel:
         """Overwrite the scores with the softmax's numerators, as words, and return their sums."""
         size, lanes = self.target.tile, self.target.lanes
         totals, ones = [Variable(self._vector(0)) for _ in peaks], self._words([self._vector(1)] * self.per_word)
-        with self.function.range(0, count // self.per_word) as word:
-            scores = [self.scores + (word * self.per_word + n) * size for n in range(self.per_word)]
-            for column, peak, total in zip(self.columns, peaks, totals, strict=True):
-                weights = self._words([self._exp2(each.load(column, lanes) - peak.get()) for each in scores])
-                self.scores.store(word * size + column, weights)
-                total.set(self._multiply_add(weights, ones, total.get()))
+        with self.function.range(0, count, 2) as key:
+            scores, weights = self.scores + key * size, self.scores + key * (size // self.per_word)
+            columns = list(zip(self.columns, peaks, strict=True))
+            found = self._exp2([scores.load(row + at, lanes) - peak.get() for at, peak in columns for row in (0, size)])
+            for index, (column, total) in enumerate(zip(self.columns, totals, strict=True)):
+                pair = found[2 * index : 2 * index + 2]
+                for row, word in enumerate([self._words(pair)] if self.target.bf16 else pair):
+                    weights.store(row * size + column, word)
+                    total.set(self._multiply_add(word, ones, total.get()))
         return [total.get() for total in totals]
 
     def _finish(self, tile: Value, first: Value) -> None:

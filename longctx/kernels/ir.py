@@ -90,6 +90,12 @@ class Value:
         lanes = lanes or self.lanes
         return self.function.value(f"{how} {self} to {_type(element, lanes)}", element, lanes)
 
+    def bits(self) -> "Value":
+        return self.cast("bitcast", "i32")
+
+    def floats(self) -> "Value":
+        return self.cast("bitcast", "float")
+
     def splat(self, lanes: int) -> "Value":
         emit, vector = self.function.value, _type(self.element, lanes)
         first = emit(f"insertelement {vector} poison, {self}, i32 0", self.element, lanes)

@@ -8,7 +8,7 @@ import struct
 import torch
 from torch import Tensor
 
-from longctx.kernels import flash, jit
+from longctx.kernels import flash, jit, targets
 
 _FEWEST_OPERATIONS = 2**28
 """In one row. Less is not worth compiling for."""
@@ -18,15 +18,6 @@ _TASK_BYTES = 2**18
 """Of queries and outputs, which stay in the L2 cache while the keys go by."""
 _OPERATIONS_PER_CALL = 2**35
 """For each thread. Python handles a signal only between calls."""
-
-
-@functools.cache
-def instructions(bf16: bool = False) -> str | None:
-    """The fastest instruction set of `flash.TARGETS` that runs here, with or without leave to round to bf16."""
-    if jit.obstacle():
-        return None
-    usable = (name for name, target in flash.TARGETS.items() if jit.host_features() >= set(target.features))
-    return next((name for name in usable if bf16 or not flash.TARGETS[name].bf16), None)
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -47,11 +38,11 @@ def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
     if not _fits(q, k, v):
         return False
     queries, operations = q.shape[2] * q.shape[1] // k.shape[1], 4 * q.shape[1:].numel() * k.shape[2]
-    return queries >= _FEWEST_QUERIES and operations >= _FEWEST_OPERATIONS and instructions() is not None
+    return queries >= _FEWEST_QUERIES and operations >= _FEWEST_OPERATIONS and targets.fastest() is not None
 
 
 @functools.cache
-def compiled(target: flash.Target, width: int, stored_in_bf16: bool) -> jit.Compiled:
+def compiled(target: targets.Target, width: int, stored_in_bf16: bool) -> jit.Compiled:
     return jit.Compiled(flash.source(target, width, stored_in_bf16), flash.NAME, target.features)
 
 
@@ -63,13 +54,13 @@ def attention(
     Causal queries are the last of the keys' tokens, and each sees at most `window` keys. With `bf16`, or with inputs in
     bf16, the products round to it on a CPU where that is faster. The result does not depend on the number of threads.
     """
-    name = instructions(bf16 or q.dtype == torch.bfloat16)
-    if name is None or not _fits(q, k, v):
+    target = targets.fastest(bf16 or q.dtype == torch.bfloat16)
+    if target is None or not _fits(q, k, v):
         raise ValueError("The attention kernel does not take these tensors on this CPU. Ask `covers` first.")
     (rows, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
     if (causal and queries > keys) or (window is not None and (window < 1 or not causal)):
         raise ValueError("Causal queries need a key each, and a window needs causal queries and a positive length.")
-    target, threads, group = flash.TARGETS[name], torch.get_num_threads(), heads // key_heads
+    threads, group = torch.get_num_threads(), heads // key_heads
 
     head_tiles = math.ceil(queries * group / target.tile)
     most = max(1, _TASK_BYTES // (4 * flash.tile_size(target, width)))

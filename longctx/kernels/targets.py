@@ -1,0 +1,39 @@
+"""The instruction sets that the attention kernel is written for, and which of them this CPU has."""
+
+from dataclasses import dataclass
+
+from longctx.kernels import jit
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction set. The innermost loop keeps `vectors` by `rows` sums in registers."""
+
+    name: str
+    features: tuple[str, ...]
+    lanes: int
+    vectors: int
+    rows: int
+    bf16: bool = False
+
+    @property
+    def tile(self) -> int:
+        """Queries."""
+        return self.lanes * self.vectors
+
+
+_AVX512 = ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
+AVX2 = Target("AVX2", ("avx2", "fma"), lanes=8, vectors=3, rows=4)
+AVX512 = Target("AVX-512", _AVX512, lanes=16, vectors=3, rows=8)
+AVX512_BF16 = Target("AVX512-BF16", (*_AVX512, "avx512bf16"), lanes=16, vectors=3, rows=8, bf16=True)
+
+
+def available() -> list[Target]:
+    """The fastest first."""
+    features = frozenset() if jit.obstacle() else jit.host_features()
+    return [target for target in (AVX512_BF16, AVX512, AVX2) if features.issuperset(target.features)]
+
+
+def fastest(bf16: bool = False) -> Target | None:
+    """With `bf16`, it may round to that."""
+    return next((target for target in available() if bf16 or not target.bf16), None)
