@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from support import stock
 
 from longctx import kernels
-from longctx.kernels import flash, jit, prefill, targets
+from longctx.batch import Batch
+from longctx.kernels import flash, jit, prefill, products, targets
+from longctx.model.language import LanguageModel
 
 pytestmark = pytest.mark.skipif(not targets.available(), reason="the kernel needs AVX2")
 
@@ -146,3 +149,19 @@ def test_small_inputs_gradients_and_what_the_kernel_cannot_read_are_left_to_sdpa
             kernels.attention(*tensors, True, 1.0)
     with pytest.raises(ValueError, match="a key each"):
         kernels.attention(q, k[:, :, 1:], v[:, :, 1:], True, 1.0)
+
+
+def test_frozen_layers_through_onednn_give_the_same_loss_and_gradients(monkeypatch):
+    batch, found = Batch.of(torch.arange(4, 100).view(2, 48)), []
+    monkeypatch.setattr(products, "_FEWEST_WEIGHTS", 1)
+    for onednn in (False, True):
+        monkeypatch.setattr(products, "prefers_onednn", functools.partial(bool, onednn))
+        model = LanguageModel(stock(attention_bias=True).requires_grad_(False))
+        attention = model.decoder.layers[0].self_attn
+        trained = [attention.q_proj.weight.requires_grad_(), attention.v_proj.bias.requires_grad_()]
+        loss = model(batch).loss
+        found.append((loss, *torch.autograd.grad(loss, trained)))
+        keys = attention.k_proj(torch.ones(2, 48, attention.k_proj.in_features, requires_grad=True))
+        assert ("OneDnn" in keys.grad_fn.name()) == onednn
+        keys.clamp_(max=1)  # as OLMo does
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

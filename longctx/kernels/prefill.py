@@ -12,7 +12,8 @@ from longctx.kernels import flash, jit, targets
 
 _FEWEST_OPERATIONS = 2**28
 """In one row. Less is not worth compiling for."""
-_FEWEST_QUERIES = 16
+_FEWEST_QUERIES = 32
+"""Of one key head. Fewer leave most of a tile empty."""
 _WIDEST = 256
 _TASK_BYTES = 2**18
 """Of queries and outputs, which stay in the L2 cache while the keys go by."""
@@ -23,7 +24,8 @@ _OPERATIONS_PER_CALL = 2**35
 def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether the kernel can read these tensors."""
     return (
-        all(x.is_cpu and x.dim() == 4 and x.dtype == q.dtype and x.numel() and x.stride(3) == 1 for x in (q, k, v))
+        all(type(x) is Tensor and x.is_cpu and x.dtype == q.dtype for x in (q, k, v))
+        and all(x.dim() == 4 and x.numel() and x.stride(3) == 1 for x in (q, k, v))
         and q.dtype in (torch.float32, torch.bfloat16)
         and k.shape == v.shape
         and (len(q), q.shape[3]) == (len(k), k.shape[3])
@@ -34,7 +36,7 @@ def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether `attention` takes these, and is the faster way. Few queries would leave most of a register empty."""
+    """Whether `attention` takes these, and is the faster way."""
     if not _fits(q, k, v):
         return False
     queries, operations = q.shape[2] * q.shape[1] // k.shape[1], 4 * q.shape[1:].numel() * k.shape[2]

@@ -1,6 +1,8 @@
 """The instruction sets that the attention kernel is written for, and which of them this CPU has."""
 
+import functools
 from dataclasses import dataclass
+from pathlib import Path
 
 from longctx.kernels import jit
 
@@ -28,6 +30,12 @@ AVX512 = Target("AVX-512", _AVX512, lanes=16, vectors=3, rows=8)
 AVX512_BF16 = Target("AVX512-BF16", (*_AVX512, "avx512bf16"), lanes=16, vectors=3, rows=8, bf16=True)
 
 
+@functools.cache
+def is_amd() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "AuthenticAMD" in description.read_text()
+
+
 def available() -> list[Target]:
     """The fastest first."""
     features = frozenset() if jit.obstacle() else jit.host_features()
@@ -35,5 +43,5 @@ def available() -> list[Target]:
 
 
 def fastest(bf16: bool = False) -> Target | None:
-    """With `bf16`, it may round to that."""
-    return next((target for target in available() if bf16 or not target.bf16), None)
+    """With `bf16` it may round to that. Only on AMD's CPUs is the bf16 dot product known to be faster than fp32."""
+    return next((target for target in available() if not target.bf16 or (bf16 and is_amd())), None)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from longctx import kernels
 from longctx.batch import Batch
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
@@ -38,6 +39,7 @@ class LanguageModel(Backbone):
     def __init__(self, model: PreTrainedModel, settings: RuntimeSettings | None = None) -> None:
         super().__init__(model, settings)
         self.smoothing = Smoothing()
+        kernels.reroute_linear_layers(model)
         if self.spec.extensible:
             try:
                 path, reason = proof.choose_path(self)
