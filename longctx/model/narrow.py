@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from longctx import kernels
 
 _SLICE = 2**20
 """Numbers. Whole wide copies would take more memory than holding the matrices narrow saves."""
@@ -27,10 +28,10 @@ def _widens(x: Tensor, weight: Tensor) -> bool:
 def product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, without a gradient."""
     if not _widens(x, weight):
-        return x @ weight
+        return kernels.linear(x, weight.T)
     total = x.new_zeros(*x.shape[:-1], weight.shape[1])
     for rows, wide in _slices(weight):
-        total += x[..., rows] @ wide
+        total += kernels.linear(x[..., rows], wide.T)
     return total
 
 
@@ -40,7 +41,7 @@ class _Widened(torch.autograd.Function):
         ctx.weight = weight
         output = x.new_empty(*x.shape[:-1], len(weight))
         for rows, wide in _slices(weight):
-            output[..., rows] = F.linear(x, wide)
+            output[..., rows] = kernels.linear(x, wide)
         return output if bias is None else output.add_(bias)
 
     @staticmethod
@@ -51,4 +52,4 @@ class _Widened(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _widens(x, weight) and not torch.is_autocast_enabled(x.device.type):
         return _Widened.apply(x, weight, bias)
-    return F.linear(x.to(weight.dtype), weight, bias if bias is None else bias.to(weight.dtype))
+    return kernels.linear(x.to(weight.dtype), weight, bias if bias is None else bias.to(weight.dtype))
