@@ -40,6 +40,11 @@ def raising() -> Iterator[list[int]]:
         yield received
 
 
+def received() -> list[int]:
+    """The signals that are being held for the work's next safe point."""
+    return _waiting[-1] if _waiting else []
+
+
 def ask_to_stop(number: int) -> None:
     """As if that signal had come, but never as a second one."""
     if not _waiting:
