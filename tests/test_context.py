@@ -57,10 +57,9 @@ def measured(monkeypatch, ctx, tokenizer):
     """The gate's result for a reader with these flaws, beside a base that has none."""
     texts = [spelled(each.ids(np.arange(len(each)))) for each in (ctx.text, context.builtin.code(tokenizer, "test"))]
     longer = ctx.base.under_yarn(TARGET)
-    monkeypatch.setattr(context, "Decoder", lambda loaded: loaded)
 
     def measure(model=longer, passages=16, **flaws):
-        monkeypatch.setattr(EvalModel, "load", lambda self: Reader(texts, **(flaws if self is longer else {})))
+        monkeypatch.setattr(EvalModel, "decoder", lambda self: Reader(texts, **(flaws if self is longer else {})))
         return context.measure(model, ctx, GateSettings(context={"passages": passages}), TARGET)
 
     return measure

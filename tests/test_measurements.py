@@ -12,6 +12,7 @@ from scipy.stats import binom
 from support import TEMPLATE, checkpoint_of, prose, ramp, stock
 
 import longctx
+from longctx.batch import Batch
 from longctx.config.sections.data import DataSettings
 from longctx.config.sections.gate import GateSettings, RecallSettings
 from longctx.config.sections.runtime import RuntimeSettings
@@ -19,6 +20,8 @@ from longctx.data.splits import Splits
 from longctx.evals import comparison, drift, far_loss, harness, passes, recall
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
+from longctx.model.branches import Branch
+from longctx.model.decode import _written_out
 from longctx.store.result_cache import ResultCache
 
 WINDOW, TARGET = 600, 2400
@@ -56,9 +59,13 @@ class Reader:
         return torch.full((tail,), 3.0 if len(document) > self.clear else 2.0)
 
     def answers(self, document, questions, counts, stop, total):
-        return [self._answer(torch.cat([document, ids]), n, total) for ids, n in zip(questions, counts, strict=True)]
+        branches = [each if isinstance(each, Branch) else Branch(each) for each in questions]
+        return [self._answer(document, *pair, total) for pair in zip(branches, counts, strict=True)]
 
-    def _answer(self, prompt, count, total):
+    def _answer(self, document, branch, count, total):
+        prompt = torch.cat([document, branch.ids])
+        for low, high in branch.masked:
+            prompt[low:high] = 0
         assert len(prompt) + count <= total
         text = self.tokenizer.decode(prompt[-self.reach :])
         name = re.findall(r"of the (\w+) is$", text)[0] if self.by_name else r"\w+"
@@ -69,8 +76,7 @@ class Reader:
 def read_by(monkeypatch, ctx, reader):
     """A model that reads as `reader` does, beside a base that reads without fault."""
     longer = replace(ctx.base, label="long").under_yarn(TARGET)
-    monkeypatch.setattr(EvalModel, "load", lambda self: reader if self is longer else Reader(reader.tokenizer))
-    monkeypatch.setattr(passes, "Decoder", lambda loaded: loaded)
+    monkeypatch.setattr(EvalModel, "decoder", lambda self: reader if self is longer else Reader(reader.tokenizer))
     return longer
 
 
@@ -116,6 +122,51 @@ def test_a_recall_document_is_exactly_its_length_and_asks_the_same_at_every_leng
     assert len(long.ids) + max(len(each.ids) + each.room for each in long.questions) == TARGET
     assert [each.expected for each in short.questions] == [each.expected for each in long.questions]
     assert not re.search(r"\d", tokenizer.decode(long.ids[long.is_text]))
+
+
+@pytest.mark.parametrize(
+    ("length", "tokens", "sizes"),
+    [
+        (8192, 2e6, [1, 1, 1, 1]),
+        (16_384, 2e6, [2, 2]),
+        (32_768, 2e6, [4]),
+        (256_000, 300_000, [4]),
+        (8192, 20_000, [2, 2]),
+        (2048, 5000, [1, 1]),
+    ],
+)
+def test_sets_of_facts_share_a_text_where_a_prefill_is_costly_or_text_is_short(length, tokens, sizes):
+    assert list(map(len, passes.sets_by_document(4, length, 2048, tokens))) == sizes
+
+
+def test_a_question_in_a_shared_text_sees_just_the_facts_that_the_base_sees(ctx, tokenizer):
+    shared = passes.recall_document(tokenizer, ctx.text, TARGET, 0, 0, 8, range(4))
+    assert len(set(re.findall(r"number of the (\w+)", tokenizer.decode(shared.ids)))) == 32
+    for index in range(4):
+        alone, question = passes.recall_document(tokenizer, ctx.text, WINDOW, 0, index, 8), shared.questions[8 * index]
+        seen = _written_out(torch.from_numpy(shared.ids), Branch(torch.from_numpy(question.ids), question.masked))
+        facts = [re.findall(r"(\w+) is (\d+)", tokenizer.decode(ids)) for ids in (seen, alone.ids)]
+        assert facts[0] == facts[1] and question.expected == facts[0][0][1]
+
+
+def test_recall_never_reads_a_text_twice_and_says_when_it_asks_less(monkeypatch, ctx, tokenizer):
+    ctx = replace(ctx, text=ctx.text.between(0, 3 * WINDOW))
+    texts = [passes.recall_document(tokenizer, ctx.text, WINDOW, 0, index, 8) for index in range(3)]
+    runs = [set(map(bytes, np.lib.stride_tricks.sliding_window_view(each.ids[each.is_text], 40))) for each in texts]
+    assert len(set.union(*runs)) == sum(map(len, runs))
+    result = recall.measure(read_by(monkeypatch, ctx, Reader(tokenizer)), ctx, GateSettings(), 3 * WINDOW)
+    assert result.results[0]["trials"] == result.results[0]["base"]["trials"] == 24 and "only 3 of" in result.notes[0]
+
+
+def test_far_loss_sets_each_of_its_blocks_against_the_window_that_ends_with_it(ctx, model):
+    longer, length = ctx.base.under_yarn(TARGET), 4 * WINDOW
+    (found,) = passes.passes(longer, ctx, length, 1, 8)
+    document = passes.recall_document(longer.checkpoint.tokenizer, ctx.text, length, 0, 0, 8)
+    loaded, ids, size = longer.load(), torch.from_numpy(document.ids), WINDOW // 4
+    near = len(ids) - 3 * WINDOW
+    blocks = [loaded(Batch.of(ids[end - near : end])).nll[0, -size:] for end in (len(ids) - size, len(ids))]
+    for key, losses in (("whole", loaded(Batch.of(ids)).nll[0, -2 * size :]), ("cropped", torch.cat(blocks))):
+        assert found[key] == pytest.approx(losses[document.is_text[-2 * size :]].tolist(), abs=1e-3)
 
 
 def test_drift_passes_the_base_and_fails_a_model_that_has_moved(tmp_path, ctx, model, tokenizer):

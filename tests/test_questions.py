@@ -119,8 +119,7 @@ def measured(tmp_path, monkeypatch, tokenizer, books, asked):
         folder, prompts = checkpoint_of(tmp_path / "base", stock(max_position_embeddings=WINDOW), tokenizer), []
         base = EvalModel("base", longctx.Checkpoint.open(folder), RuntimeSettings())
         ctx = EvalContext(base, Splits(DataSettings(source=str(books)), tokenizer).test, 0, ResultCache())
-        monkeypatch.setattr(EvalModel, "load", lambda _: Reader(tokenizer, reach, prompts))
-        monkeypatch.setattr(questions, "Decoder", lambda loaded: loaded)
+        monkeypatch.setattr(EvalModel, "decoder", lambda _: Reader(tokenizer, reach, prompts))
         gate = GateSettings(questions={"file": str(asked)})
         return questions.measure(base.under_yarn(TARGET), ctx, gate, TARGET), prompts
 

@@ -13,6 +13,7 @@ from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals import retrieval
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
+from longctx.evals.splicing import SplicingEvaluator
 from longctx.examples.needles import Prompter
 from longctx.model.decode import Decoder
 from longctx.plan import estimate
@@ -31,14 +32,19 @@ def evaluate_retrieval(
     chat: bool = False,
     two_sets: bool = False,
     overrides: Overrides = (),
+    whole_trials: bool = False,
 ) -> dict[str, Any]:
-    """Run a suite, by default at the base's window and the checkpoint's. With `data`, the haystack is real text."""
+    """Run a suite, by default at the base's window and the checkpoint's. With `data`, the haystack is real text.
+
+    Long trials are spliced into one prefill, unless `whole_trials` is set.
+    """
     wording = load_suite(str(suite))
     tables.validate(GateSettings, {"trials": trials, "min_accuracy": min_accuracy}, "eval")
     tables.validate(Recipe, {"seed": seed}, "eval")
     recipe, checkpoint, exact = open_at_lengths(ckpt, data, overrides, lengths)
     haystack = max(Splits(recipe.data, checkpoint.tokenizer).for_evaluation(), key=len) if data is not None else None
-    evaluator = retrieval.Evaluator(Prompter(checkpoint.tokenizer, wording, chat), seed, haystack)
+    kind = retrieval.Evaluator if whole_trials else SplicingEvaluator
+    evaluator = kind(Prompter(checkpoint.tokenizer, wording, chat), seed, haystack)
     planned, done = retrieval.plan_trials(wording, exact, trials), list[dict[str, Any]]()
     estimate.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
     evaluator.prompt(planned[wording.control_trials])

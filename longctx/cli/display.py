@@ -18,7 +18,7 @@ from longctx import files
 from longctx.errors import LongctxError, is_out_of_memory
 from longctx.runtime.console import is_first_process, say
 from longctx.store import outcome
-from longctx.store.figures import HEADER, Figure, meanings
+from longctx.store.figures import HEADER, Figure, by_quarter, meanings, score
 from longctx.store.folder import DEFAULT_RUN_DIR, RunFolder, StageStatus
 
 _BAR = 40
@@ -180,10 +180,17 @@ def search(result: dict[str, Any]) -> None:
 
 def retrieval(result: dict[str, Any]) -> None:
     rows = [
-        (f"{r['length']:,}", f"{r['correct']}/{r['trials']}", f"{r['accuracy']:.2f}", _interval(r["interval"], ".2f"))
+        (
+            f"{r['length']:,}",
+            score(r),
+            f"{r['accuracy']:.2f}",
+            _interval(r["interval"], ".2f"),
+            by_quarter(r),
+            r["spliced"],
+        )
         for r in result["results"]
     ]
-    table(["Length", "Correct", "Accuracy", "95% interval"], rows)
+    table(["Length", "Correct", "Accuracy", "95% interval", "By quarter, first to last", "Spliced"], rows)
     out(f"Control without the needle: {result['control']['correct']}/{result['control']['trials']}.")
     if result["effective_length"]:
         out(f"Effective length: {result['effective_length']:,}, the longest with 85% of the shortest length's score.")

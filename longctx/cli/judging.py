@@ -25,7 +25,7 @@ _FLAGS = {
     **dict.fromkeys(("context", "recall", "drift", "far-loss"), _AGAINST_BASE),
     "questions": {"data", "seed", "base", "questions", "depths", "chat"},
 }
-_SUITE_FLAGS = {"data", "trials", "seed", "min_accuracy", "chat", "two_sets"}
+_SUITE_FLAGS = {"data", "trials", "seed", "min_accuracy", "chat", "two_sets", "whole_trials"}
 _ENDPOINT_FLAGS = {"endpoint", "served_model", "tokenizer", "min_accuracy"}
 
 
@@ -92,6 +92,9 @@ def evaluate(
     max_windows: Annotated[int | None, Option(help="Perplexity: the most windows at each length.")] = None,
     positions: Annotated[int | None, Option(help="Perplexity: score this many evenly spread tokens a window.")] = None,
     two_sets: Annotated[bool, Option("--two-sets", help="Use the short factors inside the base's window.")] = False,
+    whole_trials: Annotated[
+        bool, Option("--whole-trials", help="Suites: a prefill for every trial, where long ones would be spliced.")
+    ] = False,
     out: Annotated[Path | None, Option(help="Save the result here as JSON, with every trial's answer.")] = None,
     overrides: Set = None,
     json: Json = False,
@@ -107,9 +110,14 @@ def evaluate(
     flags |= {"stride": stride, "max_windows": max_windows, "positions": positions, "tasks": tasks and tasks.split(",")}
     flags |= {"chat": chat, "questions": file, "depths": depths, "yarn": yarn or None, "two_sets": two_sets or None}
     flags |= {"endpoint": endpoint, "served_model": served_model, "tokenizer": tokenizer}
+    flags |= {"whole_trials": whole_trials or None}
     allowed = _FLAGS.get(suite, _SUITE_FLAGS)
     if endpoint is not None:
-        allowed = (allowed if suite == "questions" else _SUITE_FLAGS) - {"two_sets", "base"} | _ENDPOINT_FLAGS
+        allowed = (allowed if suite == "questions" else _SUITE_FLAGS) - {
+            "two_sets",
+            "base",
+            "whole_trials",
+        } | _ENDPOINT_FLAGS
     given = {name: value for name, value in flags.items() if value is not None}
     with display.working():
         if (suite == "questions") != (file is not None):

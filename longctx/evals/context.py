@@ -16,7 +16,7 @@ from longctx.data import builtin
 from longctx.data.corpus import Corpus
 from longctx.data.tokenizer import encode
 from longctx.evals import intervals
-from longctx.evals.model import EvalContext, EvalModel, cropped
+from longctx.evals.model import EvalContext, EvalModel, cropped, cropped_spans
 from longctx.evals.result import QUARTERS, Result, quarter
 from longctx.examples.passages import Pair, draw_pairs
 from longctx.model.branches import Branch
@@ -84,7 +84,7 @@ def _score_haystack(
         related = [span for other, span in zip(pairs, spans, strict=True) if other.document == pair.document]
         related = related if 2 * len(related) <= len(pairs) else [own]
         for masked in ([span for span in related if span != own], related):
-            shifted = tuple((max(head, low - cut), high - cut) for low, high in masked if high - cut > head)
+            shifted = cropped_spans(tuple(masked), head, cut)
             branches.append(Branch(torch.from_numpy(np.concatenate([gap[-1:], pair.sequel])), shifted))
     losses = [float(each.mean()) for each in decoder.losses(cropped(ids, head, cut), branches, total)]
     return [
@@ -96,13 +96,16 @@ def _score_haystack(
 def _trials(
     model: EvalModel, ctx: EvalContext, kind: str, pairs: Sequence[Pair], filler: Corpus, length: int
 ) -> list[dict[str, float]]:
-    layout, decoder = Layout(length, ctx.base.window), functools.cache(lambda: Decoder(model.load()))
+    layout, decoder = Layout(length, ctx.base.window), functools.cache(model.decoder)
     groups = np.array_split(np.arange(len(pairs)), layout.haystacks(len(pairs)))
+    prefill_share = length / (length + 4 * len(groups[0]) * layout.sequel)  # the sequels attend to twice its mean
     with console.progress(f"{model.label}: gain on {kind} at {length:,}", len(groups)) as advance:
 
         def score(index: int) -> list[dict[str, float]]:
+            remark = f"haystack {index + 1} of {len(groups)}"
+            decoder().report = lambda share: advance(index + share * prefill_share, remark)
             found = _score_haystack(model, decoder(), [pairs[at] for at in groups[index]], filler, layout)
-            advance(index + 1, f"haystack {index + 1} of {len(groups)}")
+            advance(index + 1, remark)
             return found
 
         key = ["context", VERSION, filler.fingerprint, len(pairs), ctx.key(model, length)]

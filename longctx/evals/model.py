@@ -9,12 +9,18 @@ import torch
 
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.data.corpus import Corpus
+from longctx.model.branches import Spans
+from longctx.model.decode import Decoder
 from longctx.model.language import LanguageModel
+from longctx.model.saved_prefill import SavedPrefill
 from longctx.model.spec import geometry_of
 from longctx.rope import baselines
-from longctx.runtime import devices
+from longctx.runtime import devices, processes
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.result_cache import ResultCache
+
+_SNAPSHOTS_A_PREFILL_SAVE = 10
+"""A cache is far larger than a snapshot, so it is saved this many times more seldom."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class EvalModel:
     runtime: RuntimeSettings
     crops: bool = False
     """Given more than its window, it reads only the end."""
+    prefills: Path | None = None
+    """Where a slow prefill is saved as it goes."""
 
     @property
     def window(self) -> int:
@@ -53,6 +61,12 @@ class EvalModel:
 
     def load(self) -> LanguageModel:
         return self.checkpoint.load(self.runtime)
+
+    def decoder(self) -> Decoder:
+        if self.prefills is None:
+            return Decoder(self.load())
+        own, every = self.prefills / str(processes.state().process_index), self.runtime.save_every_seconds
+        return Decoder(self.load(), SavedPrefill(own, self.identity, _SNAPSHOTS_A_PREFILL_SAVE * every))
 
     def within(self, window: int) -> Self:
         return replace(
@@ -84,3 +98,8 @@ class EvalContext:
 def cropped(ids: np.ndarray, head: int, cut: int) -> torch.Tensor:
     """Without the `cut` tokens that follow the first `head`, which are any BOS or a chat template's opening."""
     return torch.from_numpy(np.concatenate([ids[:head], ids[head + max(cut, 0) :]]))
+
+
+def cropped_spans(spans: Spans, head: int, cut: int) -> Spans:
+    """Where the spans lie once the tokens are `cropped`."""
+    return tuple((max(head, low - cut), high - cut) for low, high in spans if high - cut > head)

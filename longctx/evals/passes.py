@@ -1,9 +1,10 @@
 """One pass over a long real text that serves two measurements: questions on facts in it, and its last tokens' loss."""
 
 import functools
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,31 +16,46 @@ from longctx.data.corpus import Corpus
 from longctx.data.stops import stop_tokens
 from longctx.data.tokenizer import encode
 from longctx.errors import LongctxError
-from longctx.evals.model import EvalContext, EvalModel, cropped
-from longctx.evals.retrieval import sentence_start
+from longctx.evals.model import EvalContext, EvalModel, cropped, cropped_spans
+from longctx.evals.planting import planted, sentence_start
+from longctx.model.branches import Branch, Spans
 from longctx.model.decode import Decoder, Stop
 from longctx.runtime import console
 
-VERSION = 2
+VERSION = 3
 FACT = " The serial number of the {name} is {value}."
 QUESTION = "\n\nAccording to the text above, the serial number of the {name} is"
 NAMES = (
     "barometer", "canoe", "cello", "chisel", "compass", "easel", "helmet", "kiln", "ladder", "loom", "piano", "rifle",
     "saddle", "sofa", "stove", "telescope", "tractor", "trumpet", "violin", "wagon", "anvil", "banjo", "camera",
     "furnace", "hammock", "kayak", "mirror", "printer", "radio", "sledge", "toaster", "yacht",
+    "accordion", "bicycle", "blender", "boiler", "cabinet", "cannon", "carriage", "clarinet", "crane", "drill", "drum",
+    "elevator", "flute", "freezer", "generator", "glider", "guitar", "harp", "heater", "lathe", "microscope", "oven",
+    "plough", "projector", "pump", "scooter", "sword", "trailer", "tripod", "turbine", "typewriter", "wardrobe",
+    "ambulance", "amplifier", "barge", "bulldozer", "calculator", "chandelier", "crossbow", "dishwasher", "ferry",
+    "grinder", "harpoon", "helicopter", "jukebox", "laptop", "locomotive", "mandolin", "mower", "oboe", "parachute",
+    "pistol", "raft", "robot", "rocket", "scanner", "shovel", "submarine", "tent", "thermostat", "trombone", "tuba",
+    "winch", "wrench", "airship", "axe", "bagpipe", "bathtub", "bugle", "caravan", "catapult", "compressor", "cradle",
+    "crowbar", "drone", "dynamo", "forklift", "gondola", "gramophone", "incubator", "jeep", "keyboard", "limousine",
+    "microphone", "motorcycle", "musket", "radiator", "saxophone", "sextant", "stapler", "sundial", "tram",
+    "treadmill", "trolley", "wheelchair", "xylophone",
 )  # fmt: skip
+_SETS = 4
+"""The names make this many sets, of which no two have one in common. So many can share a text."""
+_TOKENS_A_SET = 8000
+"""A text holds one set for each so many of its tokens."""
 _FEWEST_FACTS = 8
 _DIGITS = 7
 _SPARE_TOKENS = 1
 """Room beyond the answer, so that a number which runs on is seen to be wrong."""
-MOST_TAIL = 512
+_BLOCK, _BLOCKS_A_SET, _TAIL_SHARE = 512, 2, 1 / 8
 
 
 class Answerer(Protocol):
     """A local `Decoder`, or an `Endpoint`."""
 
     def answers(
-        self, document: Tensor, questions: Sequence[Tensor], counts: Sequence[int], stop: Stop, total: int
+        self, document: Tensor, questions: Sequence[Any], counts: Sequence[int], stop: Stop, total: int
     ) -> list[list[int]]: ...
 
 
@@ -49,6 +65,9 @@ class Question:
     expected: str
     depth: float
     room: int
+    set: int = 0
+    masked: Spans = ()
+    """The facts of the other sets in its document."""
 
 
 @dataclass(frozen=True)
@@ -66,36 +85,71 @@ def fact_count(tokenizer: PreTrainedTokenizerBase, wanted: int, base_window: int
     return min(wanted, max(_FEWEST_FACTS, base_window // (3 * size)))
 
 
-def recall_document(
-    tokenizer: PreTrainedTokenizerBase, text: Corpus, length: int, seed: int, index: int, facts: int
-) -> RecallDocument:
-    """The facts depend on `index` and not on the length, so a base and its extension are asked the same things."""
+def sets_by_document(count: int, length: int, base_window: int, text_tokens: float = math.inf) -> list[range]:
+    """Which of `count` sets of facts each document holds. No two have text in common, so some sets may be left out."""
+    room, distinct = max(1, min(length // base_window, _SETS)), int(max(1, min(count, text_tokens / length)))
+    count = min(count, distinct * room)
+    size = min(room, max(length // _TOKENS_A_SET, math.ceil(count / distinct)))
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def tail_blocks(sets: int, length: int, near: int) -> tuple[int, int]:
+    """The count and the size of the last blocks of tokens, which are scored after `length` and after `near` tokens."""
+    size = min(_BLOCK, near // 4)
+    return max(1, min(_BLOCKS_A_SET * sets, int(_TAIL_SHARE * length / size))) if near < length else 1, size
+
+
+def _facts(
+    tokenizer: PreTrainedTokenizerBase, seed: int, index: int, facts: int
+) -> Iterator[tuple[np.ndarray, Question]]:
+    """They depend on `index` and not on the length, so a base and its extension are asked the same things."""
     rng = np.random.default_rng([seed, index, VERSION])
-    names = rng.permutation(NAMES)[:facts]
-    values = [str(value) for value in rng.integers(10 ** (_DIGITS - 1), 10**_DIGITS, facts)]
+    names = rng.permutation(NAMES[index % _SETS :: _SETS])[:facts]
+    values = rng.integers(10 ** (_DIGITS - 1), 10**_DIGITS, facts).astype(str).tolist()
     depths = (np.arange(facts) + rng.random(facts)) / facts
-    needles = [encode(tokenizer, FACT.format(name=n, value=v)) for n, v in zip(names, values, strict=True)]
-    questions = []
     for name, value, depth in zip(names, values, depths.tolist(), strict=True):
         room = len(encode(tokenizer, f" {value}")) + _SPARE_TOKENS
-        questions.append(Question(encode(tokenizer, QUESTION.format(name=name)), value, round(depth, 4), room))
+        question = Question(encode(tokenizer, QUESTION.format(name=name)), value, round(depth, 4), room, index)
+        yield encode(tokenizer, FACT.format(name=name, value=value)), question
+
+
+def recall_document(
+    tokenizer: PreTrainedTokenizerBase,
+    text: Corpus,
+    length: int,
+    seed: int,
+    index: int,
+    facts: int,
+    sets: Sequence[int] = (),
+) -> RecallDocument:
+    """Text number `index`, with that set of facts or with the given `sets`."""
+    every = (fact for each in sets or [index] for fact in _facts(tokenizer, seed, each, facts))
+    needles, questions = zip(*sorted(every, key=lambda fact: fact[1].depth), strict=True)
     head = text.start_tokens
     count = length - len(head) - sum(map(len, needles)) - max(len(each.ids) + each.room for each in questions)
     if count < facts:
         raise LongctxError(f"{length:,} tokens are too few for recall, which needs {length - count + facts}.")
     text.require(count, f"a document of {length:,} tokens, which never repeats text,")
-    end = max(count, int(rng.uniform(0.05, 1) * len(text)))
+    slots = np.random.default_rng([seed, VERSION]).permutation(max(1, len(text) // length))
+    end = (int(slots[index % len(slots)]) + 1) * len(text) // len(slots)
     haystack = text.ids(np.arange(end - count, end))
-    pieces = np.split(haystack, sorted(sentence_start(tokenizer, haystack, round(depth * count)) for depth in depths))
-    parts = [head, pieces[0], *(part for pair in zip(needles, pieces[1:], strict=True) for part in pair)]
-    is_text = np.concatenate([np.full(len(part), bool(at % 2)) for at, part in enumerate(parts)])
-    return RecallDocument(np.concatenate(parts), is_text, questions)
+    places = [sentence_start(tokenizer, haystack, round(each.depth * count)) for each in questions]
+    ids, spans = planted(head, haystack, needles, places)
+    is_text = np.arange(len(ids)) >= len(head)
+    for low, high in spans:
+        is_text[low:high] = False
+    asked = [
+        replace(each, masked=tuple(span for span, other in zip(spans, questions, strict=True) if other.set != each.set))
+        for each in sorted(questions, key=lambda each: each.set)
+    ]
+    return RecallDocument(ids, is_text, asked)
 
 
 def ask(
     answerer: Answerer, tokenizer: PreTrainedTokenizerBase, ids: Tensor, questions: Sequence[Question], total: int
 ) -> list[dict[str, Any]]:
-    prompts, counts = [torch.from_numpy(each.ids) for each in questions], [each.room for each in questions]
+    plain, counts = [torch.from_numpy(each.ids) for each in questions], [each.room for each in questions]
+    prompts = [Branch(ids, each.masked) if each.masked else ids for ids, each in zip(plain, questions, strict=True)]
     answers = map(tokenizer.decode, answerer.answers(ids, prompts, counts, stop_tokens(tokenizer), total))
     return [
         {"depth": question.depth, "expected": question.expected, "answer": answer}
@@ -104,30 +158,36 @@ def ask(
     ]
 
 
-def _read(model: EvalModel, decoder: Decoder, ctx: EvalContext, length: int, index: int, facts: int) -> dict[str, Any]:
+def _read(
+    model: EvalModel, decoder: Decoder, ctx: EvalContext, length: int, index: int, facts: int, sets: range
+) -> dict[str, Any]:
     tokenizer, head = model.checkpoint.tokenizer, len(ctx.text.start_tokens)
-    document = recall_document(tokenizer, ctx.text, length, ctx.seed, index, facts)
+    document = recall_document(tokenizer, ctx.text, length, ctx.seed, index, facts, sets)
     total = model.reads(length)
-    near = min(total, ctx.base.window)
-    tail = min(MOST_TAIL, near // 4)
-    scored, ids = torch.from_numpy(document.is_text[-tail:]), cropped(document.ids, head, length - total)
-    short = decoder.read(cropped(document.ids, head, length - near), tail, near)[scored] if near < total else None
-    whole = decoder.read(ids, tail, total)[scored]
-    trials = [
-        {"length": length, "text": index, **each} for each in ask(decoder, tokenizer, ids, document.questions, total)
-    ]
-    return {"trials": trials, "whole": whole.tolist(), "cropped": (whole if short is None else short).tolist()}
+    near, ids = min(total, ctx.base.window), cropped(document.ids, head, length - total)
+    blocks, size = tail_blocks(len(sets), total, near)
+    scored = torch.from_numpy(document.is_text[-blocks * size :])
+    whole = short = decoder.read(ids, blocks * size, total)[scored]
+    questions = [replace(each, masked=cropped_spans(each.masked, head, length - total)) for each in document.questions]
+    answers = ask(decoder, tokenizer, ids, questions, total)
+    if near < total:
+        decoder.report, backs = lambda _: None, range((blocks - 1) * size, -1, -size)
+        windows = (cropped(document.ids[: len(document.ids) - back], head, length - near - back) for back in backs)
+        short = torch.cat([decoder.read(each, size, near) for each in windows])[scored]
+    trials = [{"length": length, "text": each.set, **found} for each, found in zip(questions, answers, strict=True)]
+    return {"trials": trials, "whole": whole.tolist(), "cropped": short.tolist()}
 
 
 def passes(model: EvalModel, ctx: EvalContext, length: int, count: int, facts: int) -> list[dict[str, Any]]:
-    """For each of `count` texts: its `trials`, and its last tokens' losses when read `whole` and `cropped`."""
-    decoder = functools.cache(lambda: Decoder(model.load()))
+    """For each text that `count` sets need: its `trials`, and its last tokens' losses `whole` and `cropped`."""
+    decoder, documents = functools.cache(model.decoder), sets_by_document(count, length, ctx.base.window, len(ctx.text))
     facts = fact_count(model.checkpoint.tokenizer, facts, ctx.base.window)
-    with console.progress(f"{model.label}: recall at {length:,}", count) as advance:
+    with console.progress(f"{model.label}: recall at {length:,}", len(documents)) as advance:
 
         def read(index: int) -> dict[str, Any]:
-            found = _read(model, decoder(), ctx, length, index, facts)
-            advance(index + 1, f"text {index + 1} of {count}")
-            return found
+            remark = f"text {index + 1} of {len(documents)}"
+            decoder().report = lambda share: advance(index + share, remark)
+            return _read(model, decoder(), ctx, length, index, facts, documents[index])
 
-        return ctx.cache.each(["recall", VERSION, FACT, QUESTION, facts, ctx.key(model, length)], range(count), read)
+        key = ["recall", VERSION, FACT, QUESTION, facts, list(map(len, documents)), ctx.key(model, length)]
+        return ctx.cache.each(key, range(len(documents)), read)

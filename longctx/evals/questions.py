@@ -21,9 +21,9 @@ from longctx.data.tokenizer import encode
 from longctx.errors import LongctxError
 from longctx.evals.model import EvalContext, EvalModel, cropped
 from longctx.evals.passes import Answerer
+from longctx.evals.planting import sentence_start
 from longctx.evals.result import Result
-from longctx.evals.retrieval import sentence_start, tally_row
-from longctx.model.decode import Decoder
+from longctx.evals.retrieval import tally_row
 from longctx.runtime import console
 from longctx.store.figures import Figure, between, score
 
@@ -146,7 +146,7 @@ def ask_all(
 def _trials(
     model: EvalModel, ctx: EvalContext, suite: QuestionSuite, digest: str, depths: Sequence[float]
 ) -> list[dict[str, Any]]:
-    decoder, most = functools.cache(lambda: Decoder(model.load())), model.reads(suite.length)
+    decoder, most = functools.cache(model.decoder), model.reads(suite.length)
 
     def ask(number: int, depth: float | None) -> Any:
         key = ["questions", VERSION, digest, suite.in_chat, number, depth, ctx.key(model, suite.length)]

@@ -5,10 +5,10 @@ from typing import Any
 
 from longctx.config.sections.gate import GateSettings
 from longctx.evals.model import EvalContext, EvalModel
-from longctx.evals.passes import passes
+from longctx.evals.passes import passes, sets_by_document
 from longctx.evals.result import Result, right_by_depth
 from longctx.evals.retrieval import tally_row
-from longctx.store.figures import Figure, between, score
+from longctx.store.figures import Figure, between, by_quarter, score
 
 
 def fewest_right(base_right: int, trials: int, min_ratio: float, margin: float) -> int:
@@ -16,22 +16,24 @@ def fewest_right(base_right: int, trials: int, min_ratio: float, margin: float) 
 
 
 def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Result:
-    settings = gate.recall
+    settings, lengths = gate.recall, (length, ctx.base.window)
+    sets = min(sets_by_document(settings.texts, at, ctx.base.window, len(ctx.text))[-1].stop for at in lengths)
 
     def trials_of(asked: EvalModel, at: int) -> list[dict[str, Any]]:
-        return [trial for each in passes(asked, ctx, at, settings.texts, settings.facts) for trial in each["trials"]]
+        return [trial for each in passes(asked, ctx, at, sets, settings.facts) for trial in each["trials"]]
 
     trials, base_trials = trials_of(model, length), trials_of(ctx.base, ctx.base.window)
     base: dict[str, Any] = tally_row(ctx.base.window, base_trials) | {"by_depth": right_by_depth(base_trials)}
     row: dict[str, Any] = tally_row(length, trials) | {"by_depth": right_by_depth(trials), "base": base}
     needed = fewest_right(base["correct"], len(trials), settings.min_ratio, settings.margin)
     passed = row["correct"] >= needed
-    own, usual = (" ".join(f"{right}/{count}" for right, count in each["by_depth"]) for each in (row, base))
     interval = between(row["interval"], ".0%")
     figures = [
         Figure(f"Recall at {length:,}", score(row), interval, score(base), f"{needed} or more", passed),
-        Figure(f"  by quarter of {length:,}, first to last", own, base=usual),
+        Figure(f"  by quarter of {length:,}, first to last", by_quarter(row), base=by_quarter(base)),
     ]
     failure = f"recall at {length:,} tokens is {score(row)}, and the base has {score(base)} in its own window"
     note = f"The base recalls only {score(base)} in its own window, so recall cannot fail against it."
-    return Result("recall", [row], figures, [failure] * (not passed), [note] * (not needed), trials)
+    short = f"{ctx.text.name} is long enough for only {sets} of recall's {settings.texts} sets of facts."
+    notes = [note] * (not needed) + [short] * (sets < settings.texts)
+    return Result("recall", [row], figures, [failure] * (not passed), notes, trials)

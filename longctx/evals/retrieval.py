@@ -1,5 +1,7 @@
 """Retrieval trials at true length: the model generates, and only what it generates is scored."""
 
+import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,14 +9,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from longctx.config.suites import Suite
 from longctx.data.corpus import Corpus
 from longctx.data.stops import stop_tokens
 from longctx.errors import LongctxError
 from longctx.evals.intervals import proportion_interval
+from longctx.evals.planting import planted, sentence_start
+from longctx.evals.result import right_by_depth
 from longctx.examples.needles import Prompter, Task
+from longctx.model.branches import Spans
+from longctx.model.decode import Decoder
 from longctx.runtime import console, processes
 
 Generate = Callable[[torch.Tensor, int, list[int]], list[int]]
@@ -22,7 +27,7 @@ Generate = Callable[[torch.Tensor, int, list[int]], list[int]]
 
 EFFECTIVE_SHARE = 0.85
 CONTROL_LENGTH = 512
-_SENTENCE_TOKENS = 32
+WHOLE, SPLICED = "whole", "spliced"
 
 
 @dataclass(frozen=True)
@@ -50,22 +55,30 @@ def is_correct(suite: Suite, generated: str, expected: Sequence[str]) -> bool:
     return sorted(found[: len(expected)]) == sorted(expected)
 
 
-def sentence_start(tokenizer: PreTrainedTokenizerBase, haystack: np.ndarray, place: int) -> int:
-    """Back up to the end of a sentence, if one is near."""
-    for at in range(place, max(place - min(_SENTENCE_TOKENS, len(haystack) // 8), 0), -1):
-        if tokenizer.decode(haystack[at - 1 : at]).endswith("."):
-            return at
-    return place
+@dataclass(frozen=True)
+class Draw:
+    """A trial's random choices."""
+
+    task: Task
+    needles: list[np.ndarray]
+    offsets: list[int]
+    """The haystack tokens before each needle."""
+    count: int
+    """The haystack tokens in all."""
+    start: int
+    """Where a haystack of real text begins."""
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """It gives every trial a whole prompt of its own."""
+
     prompter: Prompter
     seed: int
     haystack: Corpus | None = None
     """Real text to hide the needles in, repeated if need be. Otherwise the suite's filler is used."""
 
-    def prompt(self, trial: Trial) -> tuple[np.ndarray, Task]:
+    def draw(self, trial: Trial) -> Draw:
         """The prompt leaves just the room for the answer: together they are exactly `trial.length` tokens."""
         suite, rng = self.prompter.suite, np.random.default_rng([self.seed, trial.length, trial.index, trial.control])
         task = self.prompter.task(rng, for_gate=True)
@@ -75,25 +88,39 @@ class Evaluator:
             raise LongctxError(
                 f"{trial.length} tokens are too few for {suite.name}, which needs {trial.length - count}."
             )
-        if self.haystack is None:
-            haystack = np.resize(self.prompter.filler, count)
-        else:
-            haystack = self.haystack.ids((rng.integers(len(self.haystack)) + np.arange(count)) % len(self.haystack))
+        start = 0 if self.haystack is None else int(rng.integers(len(self.haystack)))
         depths = [*np.sort(rng.uniform(0, trial.depth, task.asked)), trial.depth]
         depths += [*np.sort(rng.uniform(trial.depth, 1, len(task.needles) - len(depths)))]
-        places = sorted(
-            sentence_start(self.prompter.tokenizer, haystack, round(depth * count)) for depth in depths[: len(needles)]
-        )
-        pieces = np.split(haystack, places)
-        middle = [part for pair in zip(needles, pieces[1:], strict=True) for part in pair]
-        return np.concatenate([task.head, pieces[0], *middle, task.tail]), task
+        return Draw(task, needles, [round(depth * count) for depth in depths[: len(needles)]], count, start)
+
+    def document(self, draw: Draw, extra: int = 0) -> tuple[np.ndarray, Spans]:
+        """All that comes before the question, with `extra` tokens more of the haystack, and the needles' spans."""
+        if self.haystack is None:
+            haystack = np.resize(self.prompter.filler, draw.count + extra)
+        else:
+            haystack = self.haystack.ids((draw.start + np.arange(draw.count + extra)) % len(self.haystack))
+        places = [sentence_start(self.prompter.tokenizer, haystack[: draw.count], at) for at in draw.offsets]
+        return planted(draw.task.head, haystack, draw.needles, places)
+
+    def prompt(self, trial: Trial) -> tuple[np.ndarray, Task]:
+        draw = self.draw(trial)
+        return np.concatenate([self.document(draw)[0], draw.task.tail]), draw.task
+
+    def scored(self, trial: Trial, task: Task, tokens: list[int], kind: str = WHOLE) -> dict[str, Any]:
+        answer = self.prompter.tokenizer.decode(tokens)
+        correct = is_correct(self.prompter.suite, answer, task.expected)
+        return {**vars(trial), "kind": kind, "expected": task.expected, "answer": answer, "correct": correct}
 
     def run(self, generate: Generate, trial: Trial) -> dict[str, Any]:
-        (prompt, task), tokenizer = self.prompt(trial), self.prompter.tokenizer
-        tokens = generate(torch.from_numpy(prompt), trial.length - len(prompt), stop_tokens(tokenizer))
-        answer = tokenizer.decode(tokens)
-        correct = is_correct(self.prompter.suite, answer, task.expected)
-        return {**vars(trial), "expected": task.expected, "answer": answer, "correct": correct}
+        (prompt, task), stop = self.prompt(trial), stop_tokens(self.prompter.tokenizer)
+        return self.scored(trial, task, generate(torch.from_numpy(prompt), trial.length - len(prompt), stop))
+
+    def groups(self, generate: Generate, trials: Sequence[Trial]) -> list[list[Trial]]:
+        """The trials in order, divided into those that share a prefill."""
+        return [[trial] for trial in trials]
+
+    def run_group(self, generate: Generate, group: Sequence[Trial]) -> list[dict[str, Any]]:
+        return [self.run(generate, trial) for trial in group]
 
     def run_all(
         self,
@@ -103,17 +130,20 @@ class Evaluator:
         after_round: Callable[[], None] = lambda: None,
     ) -> None:
         """Append to `done` the results of the trials that it lacks, sharing them among the processes."""
+        groups, read = self.groups(generate, trials[len(done) :]), 0
 
-        def tokens_done() -> int:
-            return sum(trial.length for trial in trials[: len(done)])
+        def report(share: float) -> None:
+            advance(read + share * tokens, f"reading {batch[0][-1].length:,} tokens")
 
-        with console.progress(
-            self.prompter.suite.name, sum(trial.length for trial in trials), tokens_done()
-        ) as advance:
-            while batch := trials[len(done) : len(done) + processes.count()]:
-                done += processes.share(lambda trial: self.run(generate, trial), batch)
-                right = [row["correct"] for row in done if row["length"] == batch[-1].length and not row["control"]]
-                advance(tokens_done(), f"{sum(right)}/{len(right)} at {batch[-1].length:,}")
+        if isinstance(generate, Decoder):
+            generate.report = report
+        with console.progress(self.prompter.suite.name, sum(group[-1].length for group in groups)) as advance:
+            for at in range(0, len(groups), processes.count()):
+                batch = groups[at : at + processes.count()]
+                tokens, length = sum(group[-1].length for group in batch), batch[-1][-1].length
+                done += itertools.chain(*processes.share(functools.partial(self.run_group, generate), batch))
+                right = [row["correct"] for row in done if row["length"] == length and not row["control"]]
+                advance(read := read + tokens, f"{sum(right)}/{len(right)} at {length:,}")
                 after_round()
 
 
@@ -132,7 +162,11 @@ def tally_row(length: int, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def tally(trials: Sequence[dict[str, Any]]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """A row for each length, and one for the control."""
     real, controls = [t for t in trials if not t["control"]], [t for t in trials if t["control"]]
-    rows = [tally_row(n, [t for t in real if t["length"] == n]) for n in sorted({t["length"] for t in real})]
+    rows = []
+    for length in sorted({t["length"] for t in real}):
+        own = [t for t in real if t["length"] == length]
+        spliced = sum(t.get("kind") == SPLICED for t in own)
+        rows.append(tally_row(length, own) | {"by_depth": right_by_depth(own), "spliced": spliced})
     return rows, tally_row(controls[0]["length"], controls)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,9 @@ from longctx.model.language import LanguageModel
 
 Partial = tuple[Tensor, Tensor]
 """Attention over some of the keys, [rows, key heads, queries, width], and the log of each query's softmax total."""
+Spans = tuple[tuple[int, int], ...]
+_UNSEEN = -1e30
+_MERGED_ELEMENTS = 2**22
 
 
 @dataclass(frozen=True)
@@ -27,19 +30,41 @@ class Prefix:
 @dataclass(frozen=True)
 class Branch:
     ids: Tensor
-    masked: tuple[tuple[int, int], ...] = ()
-    """Spans of the prefix, in order, whose keys this branch does not see."""
+    masked: Spans = ()
+    """Spans of the prefix whose keys this branch does not see."""
+    start: int | None = None
+    """Where `ids` go. The prefix is cut there. Unset is its end."""
+    splices: tuple[tuple[int, Tensor], ...] = ()
+    """Tokens that replace the prefix's from a position on, in order. The prefix after them has not seen them."""
+
+    @property
+    def tokens(self) -> Tensor:
+        return torch.cat([*(ids for _, ids in self.splices), self.ids])
+
+    @property
+    def hidden(self) -> Spans:
+        return (*self.masked, *((start, start + len(ids)) for start, ids in self.splices))
+
+    def places(self, prefix_length: int) -> Tensor:
+        """[2, tokens]: each token's position, and how many tokens of the prefix lie before its piece."""
+        pieces = [*self.splices, (prefix_length if self.start is None else self.start, self.ids)]
+        starts = torch.cat([torch.full((len(ids),), start) for start, ids in pieces])
+        return torch.stack([starts + torch.cat([torch.arange(len(ids)) for _, ids in pieces]), starts])
 
 
-def _merged(first: Partial, second: Partial) -> Partial:
-    share = torch.sigmoid(second[1] - first[1])[..., None]
-    return first[0].lerp(second[0].to(first[0].dtype), share.to(first[0].dtype)), first[1].logaddexp(second[1])
+def _merged(first: Partial, others: Iterable[Partial]) -> Partial:
+    """Softmax over the keys of all the parts. Small ones are taken many at a time."""
+    merged, rest, size = first, iter(others), max(1, _MERGED_ELEMENTS // first[0].numel())
+    while block := list(itertools.islice(rest, size)):
+        outputs, totals = (torch.stack([x.float() for x in each]) for each in zip(merged, *block, strict=True))
+        merged = outputs.mul_(totals.softmax(0)[..., None]).sum(0), totals.logsumexp(0)
+    return merged
 
 
 def _masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Partial:
     """`visible` is [rows, tokens, keys]. A query that sees no key gets a total of about zero."""
     logits = (q @ k.mT).float().mul_(scale)
-    logits.unflatten(2, (-1, visible.shape[1])).masked_fill_(~visible[:, None, None], -1e30)
+    logits.unflatten(2, (-1, visible.shape[1])).masked_fill_(~visible[:, None, None], _UNSEEN)
     return logits.softmax(-1).to(v.dtype) @ v, logits.logsumexp(-1)
 
 
@@ -49,61 +74,97 @@ class Branches:
     def __init__(self, model: LanguageModel, prefix: Prefix, branches: Sequence[Branch], room: int = 0) -> None:
         assert model.stack is not None
         self.model, self.stack, self.prefix = model, model.stack, prefix
-        self._masked = [branch.masked for branch in branches]
-        longest = max(len(branch.ids) for branch in branches)
-        self.ids = torch.stack([F.pad(each.ids, (longest - len(each.ids), 0)) for each in branches]).to(model.device)
-        self._padding = torch.tensor([[longest - len(branch.ids)] for branch in branches], device=model.device)
-        self._caches = [KeyValues(longest + room) for _ in range(self.stack.depth)]
+        longest = max(len(branch.tokens) for branch in branches)
+
+        def padded(rows: Iterable[Tensor]) -> Tensor:
+            return torch.stack([F.pad(row, (longest - row.shape[-1], 0)) for row in rows])
+
+        self.ids = padded(branch.tokens for branch in branches).to(model.device)
+        positions, starts = padded(branch.places(prefix.length) for branch in branches).unbind(1)  # [rows, columns]
+        is_real = padded(torch.ones(len(branch.tokens), dtype=torch.bool) for branch in branches)
+        self._positions = torch.cat([positions, positions[:, -1:] + 1 + torch.arange(room)], 1).to(model.device)
+        self._starts = torch.cat([starts, starts[:, -1:].expand(-1, room)], 1)
+        self._is_real = F.pad(is_real, (0, room), value=True).to(model.device)
+        # Between two of these edges, a query sees all of the prefix's keys or none.
+        edges = {0, *starts.unique().tolist(), *(at for each in branches for span in each.hidden for at in span)}
+        self._edges = torch.tensor(sorted(at for at in edges if at <= prefix.length))
+        self._shown = torch.ones(len(branches), len(self._edges), dtype=torch.bool)  # [rows, the stretch from an edge]
+        for row, branch in enumerate(branches):
+            for low, high in branch.hidden:
+                self._shown[row] &= (self._edges < low) | (self._edges >= high)
+        self._caches = [KeyValues(longest + room) for _ in range(self.stack.depth)] if room else []
+        self._columns = slice(0, 0)
 
     def feed(self, ids: Tensor) -> Tensor:
         """Append [rows, tokens], and return the output head's input at each."""
+        self._columns = slice(self._columns.stop, self._columns.stop + ids.shape[1])
         batch = Batch.of(ids).to(self.model.device)
-        batch.positions.add_(self.prefix.length + self._caches[0].length - self._padding)
-        args, layers = AttentionArgs(attend=self._attend), range(self.stack.depth)
-        return self.stack.normalize(self.stack.run(self.stack.embed(batch.ids), batch, args, layers))
+        batch.positions.copy_(self._positions[:, self._columns])
+        args = AttentionArgs(attend=functools.partial(self._attend, self._stretches(), functools.cache(self._window)))
+        return self.stack.normalize(self.stack.run(self.stack.embed(batch.ids), batch, args, range(self.stack.depth)))
 
-    def _attend(self, inputs: AttentionInputs) -> Tensor:
+    def _stretches(self) -> list[tuple[slice, Tensor | None]]:
+        """The stretches of the prefix that a new token sees, each with the [rows, tokens] that do not, if any."""
+        edges, starts = self._edges.tolist(), self._starts[:, self._columns]
+        seen = self._shown.T[:-1, :, None] & (self._edges[1:, None, None] <= starts)  # [stretches, rows, tokens]
+        some, every = (each(seen.flatten(1), 1).tolist() for each in (torch.any, torch.all))
+        unseen = (~seen).to(self.model.device)
+        return [
+            (slice(edges[at], edges[at + 1]), None if every[at] else unseen[at]) for at in range(len(seen)) if some[at]
+        ]
+
+    def _window(self, window: int) -> list[tuple[int, Tensor]]:
+        """For a sliding layer: each start, and which of the keys before it are visible, as [rows, tokens, keys]."""
+        starts, positions, found = self._starts[:, self._columns], self._positions[:, self._columns].cpu(), []
+        for start in filter(None, starts.unique().tolist()):
+            keys = torch.arange(max(0, start - window), start)
+            shown = self._shown[:, None, torch.searchsorted(self._edges, keys, right=True) - 1]
+            visible = shown & (starts == start)[..., None] & (positions[..., None] - keys < window)
+            found.append((start, visible.to(self.model.device)))
+        return found
+
+    def _attend(
+        self,
+        stretches: Sequence[tuple[slice, Tensor | None]],
+        windows: Callable[[int], list[tuple[int, Tensor]]],
+        inputs: AttentionInputs,
+    ) -> Tensor:
         rows, heads, tokens, width = inputs.query.shape
-        window = self.stack.windows[inputs.layer]
-        keys, values = self._caches[inputs.layer].extend(inputs.key, inputs.value)
+        window, keys, values = self.stack.windows[inputs.layer], inputs.key, inputs.value
+        if self._caches:
+            keys, values = self._caches[inputs.layer].extend(keys, values)
         query = inputs.query.reshape(rows, keys.shape[1], -1, width)  # a group's heads share one product
-        columns = torch.arange(keys.shape[2], device=keys.device) - self._padding  # [rows, keys]
-        distances = columns[:, -tokens:, None] - columns[:, None]  # [rows, tokens, keys]
-        visible = (distances >= 0) & (distances < (window or torch.inf)) & (columns[:, None] >= 0)
+        positions = self._positions[:, : keys.shape[2]]
+        distances = positions[:, -tokens:, None] - positions[:, None]  # [rows, tokens, keys]
+        visible = (distances >= 0) & (distances < (window or torch.inf)) & self._is_real[:, None, : keys.shape[2]]
         with torch.autocast(query.device.type, enabled=False):
             found = _masked_attention(query, keys, values, visible, inputs.scale)
             if self.prefix.length:
-                keys, values = (x.to(query.device) for x in self.prefix.caches[inputs.layer].contents())
-                if window and window < self.prefix.length + self._caches[0].capacity:
-                    past = self._in_window(query, keys, values, columns[:, -tokens:], window, inputs.scale)
+                cache = self.prefix.caches[inputs.layer]
+                if cache.window:
+                    found = _merged(found, _in_windows(query, cache, windows(cache.window), inputs.scale))
                 else:
-                    past = self._in_prefix(query, keys, values, inputs.scale)
-                found = _merged(found, past)
+                    found = _merged(found, _in_stretches(query, cache, stretches, inputs.scale))
         return found[0].reshape(rows, heads, tokens, -1).transpose(1, 2)
 
-    def _in_window(self, q: Tensor, k: Tensor, v: Tensor, columns: Tensor, window: int, scale: float) -> Partial:
-        k, v, end = k[:, :, -window:], v[:, :, -window:], self.prefix.length
-        positions = torch.arange(end - k.shape[2], end, device=k.device)
-        visible = end + columns[..., None] - positions < window
-        for row, spans in enumerate(self._masked):
-            for low, high in spans:
-                visible[row] &= (positions < low) | (positions >= high)
-        return _masked_attention(q, k, v, visible, scale)
 
-    def _in_prefix(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Partial:
-        """The fused kernel takes each unmasked stretch of keys, so there is no mask of queries by keys."""
-        outputs, totals, done = [], [], 0
-        for spans, alike in itertools.groupby(self._masked):
-            rows = len(list(alike))
-            queries = q[done : done + rows].transpose(0, 1).flatten(1, 2)[None]
-            edges = [0, *itertools.chain(*spans), self.prefix.length]
-            stretches = [slice(low, high) for low, high in zip(edges[::2], edges[1::2], strict=True) if high > low]
-            parts = (attend_with_totals(queries, k[:, :, at], v[:, :, at], False, scale) for at in stretches)
-            output, total = (x[0].unflatten(1, (rows, -1)).transpose(0, 1) for x in functools.reduce(_merged, parts))
-            outputs.append(output)
-            totals.append(total)
-            done += rows
-        return torch.cat(outputs), torch.cat(totals)
+def _in_windows(q: Tensor, cache: KeyValues, windows: Sequence[tuple[int, Tensor]], scale: float) -> Iterator[Partial]:
+    for start, visible in windows:
+        k, v = (x.to(q.device) for x in cache.window_before(start))
+        yield _masked_attention(q, k, v, visible[..., -k.shape[2] :], scale)
+
+
+def _in_stretches(
+    q: Tensor, cache: KeyValues, stretches: Sequence[tuple[slice, Tensor | None]], scale: float
+) -> Iterator[Partial]:
+    """The fused kernel takes each stretch with all the queries, so there is no mask of queries by keys."""
+    (k, v), queries = cache.contents_on(q.device), q.transpose(0, 1).flatten(1, 2)[None]
+    for at, unseen in stretches:
+        found = attend_with_totals(queries, k[:, :, at], v[:, :, at], False, scale)
+        output, total = (x[0].unflatten(1, (len(q), -1)).transpose(0, 1) for x in found)
+        if unseen is not None:
+            total = total.unflatten(2, (-1, unseen.shape[1])).masked_fill(unseen[:, None, None], _UNSEEN).flatten(2)
+        yield output, total
 
 
 def greedy(logits: Tensor) -> Tensor:
@@ -114,13 +175,13 @@ def greedy(logits: Tensor) -> Tensor:
 def generate(
     model: LanguageModel,
     prefix: Prefix,
-    prompts: Sequence[Tensor],
+    prompts: Sequence[Branch],
     finished: Callable[[int, list[int]], bool],
     most: int,
     choose: Callable[[Tensor], Tensor] = greedy,
 ) -> list[list[int]]:
     """The decoding loop. A row gets up to `most` tokens, and ends when `finished` says so of its number and tokens."""
-    branches = Branches(model, prefix, [Branch(ids) for ids in prompts], most)
+    branches = Branches(model, prefix, prompts, most)
     ids, written, going = branches.ids, [list[int]() for _ in prompts], list(range(len(prompts)))
     for _ in range(most):
         ids = choose(model.head(branches.feed(ids)[:, -1]))[:, None]

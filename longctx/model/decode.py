@@ -1,7 +1,8 @@
 """Greedy answers, sampled text and the losses of continuations, each from as few prefills as will do."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,17 +14,33 @@ from longctx.batch import Batch
 from longctx.model.branches import Branch, Branches, Prefix, generate, greedy
 from longctx.model.cache import KeyValues
 from longctx.model.language import LanguageModel
+from longctx.model.saved_prefill import SavedPrefill
 from longctx.model.stack import Stack
 
 Stop = int | Collection[int] | None
-_BRANCH_TOKENS = 1024
-"""The most that go through a layer together."""
+_BRANCH_TOKENS = 2048
+"""The most that go through a layer together, unless each pass has to fetch an offloaded cache."""
+_OFFLOADED_SEGMENTS = 8
+_SCORED_TOKENS = 512
+_BREAK_EVEN_WIDTHS = 12
+"""A prefill of this many times the model's width spends about as much on attention as on all else."""
 _TOP_K, _TEMPERATURE = 40, 0.8
 
 
-def _groups(sizes: Sequence[int]) -> Iterator[slice]:
-    rows = max(1, _BRANCH_TOKENS // max(sizes, default=1))
-    return (slice(start, start + rows) for start in range(0, len(sizes), rows))
+def _groups(stack: Stack, branches: Sequence[Branch]) -> Iterator[slice]:
+    longest = max((len(branch.tokens) for branch in branches), default=1)
+    rows = max(1, len(branches) if stack.settings.offload_cache else _BRANCH_TOKENS // longest)
+    return (slice(start, start + rows) for start in range(0, len(branches), rows))
+
+
+def _written_out(document: Tensor, branch: Branch) -> Tensor:
+    """For a model that cannot mask or splice keys: the branch as one prompt, with the masked tokens cut out."""
+    ids, kept = document.clone(), torch.ones(len(document), dtype=torch.bool)
+    for low, high in branch.masked:
+        kept[low:high] = False
+    for start, tokens in branch.splices:
+        ids[start : start + len(tokens)], kept[start : start + len(tokens)] = tokens, True
+    return torch.cat([ids[: branch.start][kept[: branch.start]], branch.ids])
 
 
 def _stop_tokens(stop: Stop) -> list[int]:
@@ -57,9 +74,11 @@ class Decoder:
     same `total` of positions. A model without a `Stack` has no such cache, and reads every prompt whole.
     """
 
-    def __init__(self, model: LanguageModel) -> None:
-        self.model = model
-        self._cached = torch.empty(0)
+    def __init__(self, model: LanguageModel, saved: SavedPrefill | None = None) -> None:
+        self.model, self._saved = model, saved
+        self.report: Callable[[float], None] = lambda _: None
+        """It is told the share of a prefill's work that is done."""
+        self._cached, self._marks = torch.empty(0), list[int]()
         self._caches: list[KeyValues] = []
 
     def _feed(self, stack: Stack, ids: Tensor, position: int, replay: bool = False, keep: int = 1) -> Tensor:
@@ -70,22 +89,52 @@ class Decoder:
         last = None if replay else torch.arange(len(ids) - keep, len(ids), device=self.model.device)
         return stack.run(stack.embed(batch.ids), batch, args, range(stack.depth), wanted=last, caches=self._caches)
 
-    def _prefill(self, stack: Stack, document: Tensor, total: int) -> Prefix:
-        common = min(len(document), len(self._cached)) if self._caches and self._caches[0].capacity == total else 0
+    def _reuse(self, stack: Stack, document: Tensor, total: int, marks: list[int]) -> None:
+        """Cut the caches back to the start that this document shares with the last, or begin new ones."""
+        alike = self._caches and self._caches[0].capacity == total and set(marks) <= set(self._marks)
+        common = min(len(document), len(self._cached)) if alike else 0
         shared = int((document[:common] == self._cached[:common]).cumprod(0).sum())
-        if not shared:
-            self._caches = [KeyValues(total, window) for window in stack.windows]
+        if not shared or (marks and not shared == len(document) == len(self._cached)):
+            self._caches, self._marks = [KeyValues(total, window, marks) for window in stack.windows], marks
         elif shared < len(self._cached):
-            for cache in self._caches:
-                cache.rewind(shared)
             # A sliding layer keeps only its last tokens, so it is filled again from as far back as those can see.
-            reach, chunk = sum(cache.window or 0 for cache in self._caches), stack.settings.prefill_chunk
-            for start in range(max(0, shared - reach), shared, chunk):
+            first = max(0, shared - sum(cache.window or 0 for cache in self._caches))
+            for cache in self._caches:
+                cache.rewind(first if cache.window else shared)
+            for start in range(first, shared, chunk := stack.settings.prefill_chunk):
                 self._feed(stack, document[start : min(shared, start + chunk)], start, replay=True)
-        if shared < len(document):
-            self._feed(stack, document[shared:], shared)
+            self._marks = []
+
+    def _prefill(self, stack: Stack, document: Tensor, total: int, marks: list[int], keep: int = 0) -> list[Tensor]:
+        """Fill the caches, a segment at a time. Return the hidden states of the last `keep` tokens, in pieces."""
+        if keep:
+            self._caches = []
+        self._reuse(stack, document, total, marks)
+        self._cached, end, size, kept = document[:0], len(document), stack.settings.prefill_chunk, []
+        offloads, width = stack.settings.offload_cache, _BREAK_EVEN_WIDTHS * self.model.config.hidden_size
+        size *= -(-total // (size * _OFFLOADED_SEGMENTS)) if offloads else 1
+        if saved := self._saved if end > size else None:
+            key = [hashlib.sha256(document.cpu().numpy().tobytes()).hexdigest(), total, marks, keep]
+            saved.begin(key, self._caches, torch.device("cpu") if offloads else self.model.device)
+        for start in range(self._caches[0].length, end, size):
+            stop = min(start + size, end)
+            wanted = min(stop - start, stop - (end - keep))
+            hidden = self._feed(stack, document[start:stop], start, keep=max(wanted, 1))
+            kept += [hidden] * (wanted > 0)
+            self.report(stop * (stop + width) / (end * (end + width)))
+            if saved and stop <= end - max(keep, 1):
+                saved.safe_point(self._caches)
         self._cached = document
+        return kept
+
+    def _prefix(self, stack: Stack, document: Tensor, total: int, branches: Sequence[Branch]) -> Prefix:
+        starts = {at for branch in branches for at in branch.places(len(document))[1].unique().tolist()}
+        self._prefill(stack, document, total, sorted(starts - {0, len(document)}))
         return Prefix(self._caches, len(document))
+
+    def _losses(self, features: Tensor, labels: Tensor) -> Tensor:
+        pieces = zip(features.split(_SCORED_TOKENS), labels.to(features.device).split(_SCORED_TOKENS), strict=True)
+        return torch.cat([F.cross_entropy(self.model.head(x), y, reduction="none") for x, y in pieces]).cpu()
 
     @torch.no_grad()
     def read(self, document: Tensor, tail: int, total: int) -> Tensor:
@@ -93,49 +142,43 @@ class Decoder:
         model, stack = self.model, self.model.stack
         if stack is None:
             return _tail_losses(model, document, tail)
-        self._cached, self._caches = document, [KeyValues(total, window) for window in stack.windows]
         with model.running(total):
-            features = stack.normalize(self._feed(stack, document, 0, keep=tail + 1))[0, :-1]
-            return F.cross_entropy(model.head(features), document[-tail:].to(model.device), reduction="none").cpu()
+            hidden = torch.cat(self._prefill(stack, document, total, [], keep=tail + 1), 1)
+            return self._losses(stack.normalize(hidden)[0, :-1], document[-tail:])
 
     @torch.no_grad()
     def losses(self, document: Tensor, branches: Sequence[Branch], total: int) -> list[Tensor]:
         """For each branch after the document, the losses of its tokens but the first."""
         model, found = self.model, []
-        if model.stack is None:  # it cannot mask keys, so their tokens are cut out
-            for branch in branches:
-                kept = torch.ones(len(document), dtype=torch.bool)
-                for low, high in branch.masked:
-                    kept[low:high] = False
-                found.append(_tail_losses(model, torch.cat([document[kept], branch.ids]), len(branch.ids) - 1))
-            return found
+        if model.stack is None:
+            return [_tail_losses(model, _written_out(document, each), len(each.ids) - 1) for each in branches]
         with model.running(total):
-            prefix = self._prefill(model.stack, document, total)
-            for group in _groups([len(branch.ids) for branch in branches]):
+            prefix = self._prefix(model.stack, document, total, branches)
+            for group in _groups(model.stack, branches):
                 rows = Branches(model, prefix, branches[group])
                 for branch, features in zip(branches[group], rows.feed(rows.ids), strict=True):
-                    logits = model.head(features[-len(branch.ids) : -1])
-                    found.append(F.cross_entropy(logits, branch.ids[1:].to(model.device), reduction="none").cpu())
+                    found.append(self._losses(features[-len(branch.ids) : -1], branch.ids[1:]))
         return found
 
     @torch.no_grad()
     def answers(
-        self, document: Tensor, questions: Sequence[Tensor], counts: Sequence[int], stop: Stop, total: int
+        self, document: Tensor, questions: Sequence[Tensor | Branch], counts: Sequence[int], stop: Stop, total: int
     ) -> list[list[int]]:
         """For each question after the document, up to its count of greedy tokens, ending before any `stop`."""
         model, stops, found = self.model, _stop_tokens(stop), []
+        branches = [each if isinstance(each, Branch) else Branch(each) for each in questions]
 
         def finished(most: Sequence[int], row: int, tokens: list[int]) -> bool:
             return tokens[-1] in stops or len(tokens) >= most[row]
 
         with model.running(total):
             if model.stack is None:
-                pairs = zip(questions, counts, strict=True)
-                return [_stock_answer(model, torch.cat([document, ids]), count, stops) for ids, count in pairs]
-            prefix = self._prefill(model.stack, document, total)
-            for group in _groups(list(map(len, questions))):
+                pairs = zip(branches, counts, strict=True)
+                return [_stock_answer(model, _written_out(document, each), count, stops) for each, count in pairs]
+            prefix = self._prefix(model.stack, document, total, branches)
+            for group in _groups(model.stack, branches):
                 ends = functools.partial(finished, counts[group])
-                found += generate(model, prefix, questions[group], ends, max(counts[group]))
+                found += generate(model, prefix, branches[group], ends, max(counts[group]))
         return [[token for token in tokens if token not in stops] for tokens in found]
 
     def __call__(self, prompt: Tensor, count: int, stop: Stop = None) -> list[int]:
@@ -159,5 +202,7 @@ def continue_all(
             written = [_stock_answer(model, ids, length - len(ids), []) for ids in starts]
         else:
             most = length - min(map(len, starts))
-            written = generate(model, Prefix(), starts, lambda _, tokens: tokens[-1] in stops, most, choose)
+            written = generate(
+                model, Prefix(), list(map(Branch, starts)), lambda _, tokens: tokens[-1] in stops, most, choose
+            )
     return [[*ids.tolist(), *tokens][:length] for ids, tokens in zip(starts, written, strict=True)]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from longctx import files
 from longctx.config import tables
 from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN
@@ -15,11 +16,11 @@ from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.questions import QuestionSuite
 from longctx.evals.result import Result
 from longctx.evals.retrieval import Evaluator, Trial
-from longctx.model.decode import Decoder
+from longctx.evals.splicing import SplicingEvaluator
 from longctx.phases.base import Base
 from longctx.phases.context import StageContext
 from longctx.runtime import console, devices, processes
-from longctx.store.folder import read_search
+from longctx.store.folder import STATE, read_search
 from longctx.store.result_cache import ResultCache
 from longctx.store.verdict import Verdict
 
@@ -29,7 +30,8 @@ Extra = Callable[[ResultCache], Result]
 
 def suite_trials(ctx: StageContext, settings: GateSettings, window: int) -> tuple[Evaluator, list[Trial]]:
     prompter = ctx.prompter(settings)
-    evaluator = Evaluator(prompter, ctx.recipe.seed, ctx.splits.test if settings.haystack == "text" else None)
+    kind = Evaluator if settings.whole_trials else SplicingEvaluator
+    evaluator = kind(prompter, ctx.recipe.seed, ctx.splits.test if settings.haystack == "text" else None)
     lengths = [window, *(length for length in settings.lengths if length < window)]
     trials = retrieval.plan_trials(prompter.suite, lengths, settings.trials)
     evaluator.prompt(trials[0])  # the shortest: raises if the wording does not fit
@@ -90,12 +92,13 @@ def _notes(ctx: StageContext, suite: Suite, results: list[dict[str, Any]], min_a
     return notes
 
 
-def _measured(ctx: StageContext, extras: Sequence[Extra], after_round: Callable[[], None]) -> list[Result]:
+def _measured(
+    ctx: StageContext, model: EvalModel, extras: Sequence[Extra], after_round: Callable[[], None]
+) -> list[Result]:
     settings, runtime = ctx.settings.gate, ctx.recipe.runtime
     cache = ResultCache(ctx.folder.parent, after_round)
     results = [measure(cache) for measure in extras]
     for name in measurements.enabled(settings):
-        model = EvalModel(ctx.label, ctx.checkpoint, runtime)
         shared = EvalContext(EvalModel("base", ctx.base, runtime), ctx.splits.test, ctx.recipe.seed, cache)
         results.append(measurements.MEASUREMENTS[name](model, shared, settings, model.window))
     return results
@@ -116,6 +119,8 @@ def gate(
     suite = evaluator.prompter.suite
     tests = ", ".join([suite.name, *measurements.enabled(settings)])
     console.say(f"{ctx.label}: {'gate' if gated else 'measuring'}, {tests} at a true {window:,}")
+    prefills = ctx.folder / STATE / "prefills"
+    model = EvalModel(ctx.label, checkpoint, ctx.recipe.runtime, prefills=prefills)
     with ctx.snapshots("gate").resumed() as snapshots:
         progress = snapshots.progress
         if progress.state.get("checkpoint") != checkpoint.digest:  # trials of other weights prove nothing
@@ -126,9 +131,10 @@ def gate(
             progress.step += 1
             snapshots.safe_point()
 
-        others = _measured(ctx, extras, after_round)
-        evaluator.run_all(Decoder(checkpoint.load(ctx.recipe.runtime)), trials, done, after_round)
+        others = _measured(ctx, model, extras, after_round)
+        evaluator.run_all(model.decoder(), trials, done, after_round)
         snapshots.save()
+    processes.on_main(lambda: files.remove(prefills))
     results, control = retrieval.tally(done)
     ctx.metrics.rewind("gate", -1)
     for row in results:

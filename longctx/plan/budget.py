@@ -5,7 +5,6 @@ A plan is made of counts, not of deadlines, so a run that is stopped and resumed
 
 import bisect
 import functools
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,9 +17,6 @@ from longctx.errors import LongctxError
 from longctx.plan.costs import Costs
 
 _SEARCH_SHARE = 0.02
-_LAST_GATE_SHARE = 0.2
-"""The last stage's suite has its full trials if they fit in this share of the budget, and otherwise half of them."""
-_EARLIER_GATE_SHARE = 0.02
 _RECOVERY_SHARE = 0.45
 """This share of the training time goes to `recover`."""
 _FEWEST_STEPS, _MOST_STEPS = 3, 10**8
@@ -70,20 +66,10 @@ class Schedule:
         self._choose(stage, "search.generations", generations)
         self.lines.append((f"{stage}: search, with generations after its seeds: {generations}", cost))
 
-    def _add_gate(self, stage: Stage, seconds: float) -> float:
+    def _add_gate(self, stage: Stage) -> float:
+        """A budget never makes a gate smaller."""
         gate, window = stage.settings(self.recipe).gate, self.windows[stage]
-        usual = load_suite(gate.suite).trials_at(window)
-        choices, share = [usual, math.ceil(usual / 2)], _LAST_GATE_SHARE
-        if stage != max(self.windows):
-            # A few trials allow no miss and include the very start, so they would ask more than the whole suite does.
-            fewer = range(choices[-1] - 1, 0, -1) if stage == PRETRAIN else [1]
-            choices, share = [*choices, *fewer], _EARLIER_GATE_SHARE
-        for trials in [gate.trials or usual] if self._is_typed(stage, "gate.trials") else choices:
-            cost = self.costs.suite(gate, window, trials)
-            if cost <= share * seconds:
-                break
-        cost += self.costs.measurements(gate, window)
-        self._choose(stage, "gate.trials", trials)
+        trials, cost = gate.trials or load_suite(gate.suite).trials_at(window), self.costs.gate(gate, window)
         self.lines.append((f"{stage.label(pretrains=False)}: gate, with {gate.suite} trials: {trials}", cost))
         return cost
 
@@ -118,7 +104,7 @@ class Schedule:
             self.keys[stage] = {}
             if stage.target and stage.settings(self.recipe).search.space != "YaRN":
                 self._add_search(stage, seconds)
-            gates += self._add_gate(stage, seconds)
+            gates += self._add_gate(stage)
         self._add_training(seconds, gates)
         return {
             stage: {"minutes": self.recipe.minutes, "window": self.windows[stage], "keys": keys}

@@ -1,5 +1,6 @@
 """The cost of each phase, in the unit of the `Pace`: seconds or operations."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -11,14 +12,14 @@ from longctx.config.sections.train import TrainSettings
 from longctx.config.suites import load_suite
 from longctx.data.questions import read_questions
 from longctx.distil.objective import CALIBRATING_ROWS
-from longctx.evals import drift, passes, questions, retrieval
+from longctx.evals import drift, passes, questions, retrieval, splicing
 from longctx.evals.context import Layout
 from longctx.examples import prompts
 from longctx.plan.pace import Pace
 from longctx.runtime import processes
 from longctx.search.run import Problem, most_work
 
-_ANSWER_TOKENS, _QUESTION_TOKENS, _CHARACTERS_A_TOKEN = 8, 16, 4
+_ANSWER_TOKENS, _QUESTION_TOKENS, _NEEDLE_TOKENS, _CHARACTERS_A_TOKEN = 8, 16, 24, 4
 _LOADS_A_STAGE = 8
 """Loading, saving and checking weights, in units of one load."""
 _SUSTAINED = 1.08
@@ -35,21 +36,38 @@ class Costs:
     def _decoding(self, rows: float, tokens: float, length: int) -> float:
         return tokens * self.pace.decode + self.pace.branches(rows * tokens, length)
 
-    def suite(self, gate: GateSettings, window: int, trials: int | None) -> float:
-        """In filler, a trial shares its start with the one before it, up to that one's needle."""
-        suite, rounds = load_suite(gate.suite), []
-        for length in [window, *(each for each in gate.lengths if each < window)]:
-            depths = np.linspace(0, 1, trials or suite.trials_at(length))
-            shared = np.append(0, depths[:-1]) * (gate.haystack == "filler") * length
-            rounds += [self.pace.prefill(length, at) + self._decoding(1, _ANSWER_TOKENS, length) for at in shared]
+    def suite(self, gate: GateSettings, window: int) -> float:
+        suite, rounds, spliced = load_suite(gate.suite), [], {}
+        for length in sorted({window, *(each for each in gate.lengths if each < window)}):
+            count = gate.trials or suite.trials_at(length)
+            if gate.whole_trials or length <= splicing.LONGEST_WHOLE:
+                # In filler, a whole trial shares its start with the one before it, up to that one's needle.
+                shared = np.append(0, np.linspace(0, 1, count)[:-1]) * (gate.haystack == "filler") * length
+                rounds += [self.pace.prefill(length, at) + self._decoding(1, _ANSWER_TOKENS, length) for at in shared]
+            else:
+                spliced[length] = count
+        for _, alike in itertools.groupby(spliced, lambda length: length > self.base_window):
+            lengths = list(alike)
+            count, needles = sum(spliced[each] for each in lengths), suite.keys * suite.values * _NEEDLE_TOKENS
+            asking = self._asking(count, _ANSWER_TOKENS, lengths[-1])
+            rounds.append(asking + self.pace.branches(count * needles, lengths[-1]))
         short = min(window, retrieval.CONTROL_LENGTH)
         control = suite.control_trials * (self.pace.prefill(short) / 2 + self._decoding(1, _ANSWER_TOKENS, short))
-        return max(*rounds, (sum(rounds) + control) / processes.count())
+        return _SUSTAINED * max(*rounds, (sum(rounds) + control) / processes.count())
+
+    def _passes(self, count: int, facts: int, length: int) -> float:
+        total, near = 0.0, min(length, self.base_window)
+        for sets in (documents := passes.sets_by_document(count, length, self.base_window)):
+            blocks, size = passes.tail_blocks(len(sets), length, near)
+            total += self._asking(len(sets) * facts, _ANSWER_TOKENS, length) + blocks * size * self.pace.head
+            total += blocks * (self.pace.prefill(near) + size * self.pace.head) * (near < length)
+        return total / min(len(documents), processes.count())
 
     def _context(self, passages: int, length: int) -> float:
         layout = Layout(length, self.base_window)
         prefills = layout.haystacks(passages) * self.pace.prefill(length - layout.sequel)
-        return 2 * (prefills + self.pace.branches(2 * passages * layout.sequel, length))
+        both_kinds = 2 * (prefills + self.pace.branches(2 * passages * layout.sequel, length))
+        return both_kinds / min(layout.haystacks(passages), processes.count())
 
     def _asking(self, count: float, answer_tokens: int, length: int) -> float:
         asking = self.pace.prefill(length) + self.pace.branches(count * _QUESTION_TOKENS, length)
@@ -67,11 +85,9 @@ class Costs:
     def measurements(self, gate: GateSettings, window: int) -> float:
         pace, lengths = self.pace, (window, self.base_window)
         texts = max(gate.recall.texts * gate.recall.enabled, gate.far_loss.texts * gate.far_loss.enabled)
-        text = sum(self._asking(gate.recall.facts, _ANSWER_TOKENS, length) for length in lengths)
-        total = texts * (text + pace.prefill(self.base_window) + 3 * passes.MOST_TAIL * pace.head)
+        total = sum(self._passes(texts, gate.recall.facts, length) for length in lengths) if texts else 0
         if gate.context.enabled:
             total += sum(self._context(gate.context.passages, length) for length in lengths)
-        total /= processes.count()
         if gate.questions.enabled:
             total += self._questions(gate, window)
         if gate.drift.enabled:
@@ -81,7 +97,7 @@ class Costs:
         return _SUSTAINED * total
 
     def gate(self, gate: GateSettings, window: int) -> float:
-        return self.suite(gate, window, gate.trials) + self.measurements(gate, window)
+        return self.suite(gate, window) + self.measurements(gate, window)
 
     def search(self, settings: SearchSettings, span: int) -> float:
         """An upper bound: it takes no account of early stopping or of the search's own time budget."""

@@ -14,7 +14,8 @@ MEANINGS = {
     "window of it.",
     "drift": "Short inputs: the change from the base on inputs that fit its window. KL is the divergence of the two "
     "models' predictions, in nats.",
-    "passkey": "Passkey: one five-digit key hidden in filler text, beside the base in its own window.",
+    "passkey": "Passkey: one five-digit key hidden in filler text, beside the base in its own window. A spliced "
+    "trial's key is added to the cache of a text that has already been read.",
 }
 HEADER = ("", "Result", "95% interval", "Base", "Limit", "")
 
@@ -41,6 +42,10 @@ def between(bounds: Sequence[float] | None, form: str, shift: float = 0) -> str:
 
 def score(row: dict[str, Any]) -> str:
     return f"{row['correct']}/{row['trials']}"
+
+
+def by_quarter(row: dict[str, Any]) -> str:
+    return " ".join(f"{right}/{count}" for right, count in row.get("by_depth", ()))
 
 
 def meanings(names: Iterable[str]) -> list[str]:

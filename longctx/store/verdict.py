@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from longctx import files
 from longctx.errors import LongctxError
-from longctx.store.figures import Figure, between, meanings, score
+from longctx.store.figures import Figure, between, by_quarter, meanings, score
 
 VERDICT = "verdict.json"
 _REMEDY = "Move it away and the gate is run again."
@@ -23,7 +23,10 @@ class Verdict:
     haystack: str
     min_accuracy: float
     results: list[dict[str, Any]]
-    """For each length: `length`, `trials`, `correct`, `accuracy` and `interval`. An extension's has `base`."""
+    """For each length: `length`, `trials`, `correct`, `accuracy`, `interval`, `by_depth` and how many were `spliced`.
+
+    An extension's has `base`.
+    """
     control: dict[str, Any]
     trials: list[dict[str, Any]]
     failures: list[str]
@@ -63,6 +66,9 @@ class Verdict:
             passed = row["accuracy"] >= self.min_accuracy if self.gated else None
             label, base = f"{self.suite.capitalize()} at {row['length']:,}", score(row["base"]) if "base" in row else ""
             found.append(Figure(label, score(row), between(row["interval"], ".0%"), base, limit, passed))
+            if row.get("by_depth") and row["trials"] >= len(row["by_depth"]):
+                label = f"  by quarter of {row['length']:,}, with {row['spliced']} spliced"
+                found.append(Figure(label, by_quarter(row), base=by_quarter(row.get("base", {}))))
         if self.control["correct"]:
             found.append(Figure("  answered without the needle", score(self.control), limit="0", passed=False))
         return found

@@ -47,7 +47,7 @@ class QuestionSettings(MeasurementSettings):
 
 class RecallSettings(MeasurementSettings):
     texts: Annotated[int, Field(gt=0, le=MAX_TRIALS)] = 4
-    """Test texts, each read once."""
+    """Sets of facts. Each has a test text of its own, or at long lengths up to four share one."""
     facts: Annotated[int, Field(gt=0, le=32)] = 24
     """Named numbers in each. A base with a small window gets fewer, down to eight."""
     min_ratio: Weight = 1.0
@@ -58,7 +58,7 @@ class RecallSettings(MeasurementSettings):
 
 class FarLossSettings(MeasurementSettings):
     texts: Annotated[int, Field(gt=0, le=MAX_TRIALS)] = 4
-    """Test texts. Those that recall also uses are read once for both."""
+    """Two blocks of last tokens are scored for each. With as many as recall has, one prefill serves both."""
     max_ratio: Weight = 1.02
     """Perplexity of a text's last tokens after the whole window, over that after only the base's window."""
 
@@ -87,6 +87,8 @@ class GateSettings(Settings):
     """The suite's filler sentences, or text from the test split."""
     chat: bool = False
     """Put the prompt in the tokenizer's chat template."""
+    whole_trials: bool = False
+    """Give every trial a prefill of its own. Otherwise all but one of the long trials are spliced into that one's."""
     context: ContextSettings = ContextSettings()
     questions: QuestionSettings = QuestionSettings()
     recall: RecallSettings = RecallSettings()
