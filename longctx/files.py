@@ -14,6 +14,11 @@ from longctx.errors import LongctxError
 
 FORMAT_VERSION = 1
 _LARGEST_RESULT = 2**27
+_SAVE_AS = {
+    **dict.fromkeys((".docx", ".doc", ".odt", ".rtf", ".pages", ".pdf", ".epub", ".pptx"), "Save its text as .txt"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "Save it as CSV"),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz"), "Unpack it"),
+}
 
 
 def user_path(path: str | Path) -> Path:
@@ -74,7 +79,14 @@ def atomic(path: Path) -> Iterator[Path]:
         remove(partial)
 
 
+def refuse_odd_name(path: Path) -> None:
+    """safetensors and tokenizers write only under a path that is UTF-8."""
+    if str(path.absolute()).encode(errors="ignore") != bytes(path.absolute()):
+        raise LongctxError(f"The path {path.absolute()} is not UTF-8, so no model can be saved there. Choose another.")
+
+
 def refuse_occupied(path: Path) -> None:
+    refuse_odd_name(path)
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise LongctxError(f"{path} already exists. Choose another --out, or remove it first.")
 
@@ -98,10 +110,16 @@ def begins_with_key(path: Path, key: bytes) -> bool:
 
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")  # for a name that is not UTF-8
+
+
+def refuse_binary(path: Path) -> None:
+    if advice := _SAVE_AS.get(suffix := Path(path.name.lower().removesuffix(".gz")).suffix):
+        raise LongctxError(f"{path} is a {suffix} file, not plain text. {advice} first.")
 
 
 def read_text(path: Path) -> str:
+    refuse_binary(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

@@ -11,6 +11,8 @@ from support import checkpoint_of, prose, ramp, stock
 from longctx import LongctxError
 from longctx.config.sections.data import DataSettings
 from longctx.data import survey
+from longctx.data.chat import ChatEncoder
+from longctx.data.layouts import Conversation
 from longctx.data.splits import Splits
 from longctx.examples.conversations import Conversations
 from longctx.train import next_token
@@ -108,6 +110,9 @@ def test_an_answer_that_comes_first_is_scored_and_one_of_weight_0_is_not(tmp_pat
         {"prompt": "the ship", "completion": "sailed"},
         {"instruction": "the ship", "input": "", "output": "sailed", "text": "unused"},
         {"Question": "the ship", "Answer": "sailed"},
+        {"contents": [{"role": "user", "parts": [{"text": "the ship"}]}, {"role": "model", "parts": ["sai", "led"]}]},
+        {"messages": [ASK | {"role": "User:"}, ANSWER | {"weight": "1"}]},
+        {"data": [{"messages": [ASK, ANSWER]}]},
         {"prompt": "the ship", "chosen": [ASK, ANSWER], "rejected": [ASK]},
     ],
 )
@@ -115,6 +120,55 @@ def test_the_usual_layouts_give_the_same_conversation(tmp_path, tokenizer, row):
     tokenizer = templated(tokenizer)
     usual = prepared(tmp_path, tokenizer, [{"messages": [ASK, ANSWER]}], "b.jsonl")
     assert prepared(tmp_path, tokenizer, [row]).fingerprint == usual.fingerprint
+
+
+@pytest.mark.parametrize("history", [[ASK, ANSWER], [["the ship", "sailed"]], [{"bot": "sailed", "user": "the ship"}]])
+def test_a_history_keeps_its_words(tmp_path, tokenizer, history):
+    tokenizer, row = templated(tokenizer), {"prompt": "the ship", "response": "sailed", "history": history}
+    usual = prepared(tmp_path, tokenizer, [{"messages": [ASK, ANSWER] * 2}], "b.jsonl")
+    assert prepared(tmp_path, tokenizer, [row]).fingerprint == usual.fingerprint
+
+
+def test_exchanges_are_read_from_a_spreadsheets_csv(tmp_path, tokenizer):
+    (tmp_path / "a.csv").write_text("My chats;\nQuestion;Answer\nthe ship, then?;sailed\n")
+    splits = Splits(DataSettings(source=str(tmp_path / "a.csv"), column="messages"), templated(tokenizer), chat=True)
+    assert scored(splits.for_evaluation()[0], splits.tokenizer) == ["sailed<|shut|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [ASK, {"role": "assistant", "utterance": "sailed"}]}, "no content. It has: utterance"),
+        ({"messages": [ASK, {"who": "bot", "content": "sailed"}]}, "no role. It has: who"),
+        ({"contents": [{"role": "user", "parts": [{"inlineData": {}}]}]}, "not text, but: inlineData"),
+        ({"prompt": "a", "response": "b", "history": ["the", "sea"]}, "history holds 'the'"),
+        ({"messages": [ASK, ANSWER | {"weight": "n/a"}]}, "weight is 'n/a'"),
+        ({"messages": [ASK, ANSWER | {"content": "the \ud83d"}]}, "row 1 holds half of a surrogate pair"),
+    ],
+)
+def test_words_that_cannot_be_read_are_refused_by_their_key(tmp_path, tokenizer, row, message):
+    with pytest.raises(LongctxError, match=message):
+        prepared(tmp_path, templated(tokenizer), [row])
+
+
+@pytest.mark.parametrize("name", ["turn token", "own mask"])
+@pytest.mark.parametrize("change", [{"content": ""}, {"content": None}, {"content": " \n"}, {"weight": "0"}])
+def test_an_empty_answer_never_trains(tmp_path, tokenizer, name, change):
+    tokenizer = templated(tokenizer, name)
+    (found,) = scored(prepared(tmp_path, tokenizer, [{"messages": [ASK, ANSWER | change, ASK, ANSWER]}]), tokenizer)
+    assert found.endswith("sailed<|shut|>")
+
+
+def test_the_work_on_a_conversation_grows_with_its_length_and_no_faster(tokenizer):
+    class Counted(list):
+        copied = 0
+
+        def __getitem__(self, index):
+            Counted.copied += len(range(len(self))[index]) if isinstance(index, slice) else 1
+            return super().__getitem__(index)
+
+    ChatEncoder(templated(tokenizer))(Conversation(Counted([ASK, ANSWER] * 200)), "here")
+    assert 400 < Counted.copied < 10 * 400
 
 
 def test_data_that_scores_nothing_is_refused(tmp_path, tokenizer):

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import pickle
 
 import numpy as np
@@ -84,7 +85,38 @@ def test_columnar_files_and_blank_rows(tmp_path, tokenizer, name, capsys):
         with pa.ipc.new_stream(tmp_path / name, table.schema) as writer:
             writer.write_table(table)
     assert all_ids(read(tmp_path / name, tokenizer, column="body")) == expected_ids(tokenizer, TEXTS)
-    assert "4 documents; 3 empty skipped" in capsys.readouterr().err
+    assert f"{name}: 3 empty." in capsys.readouterr().err
+
+
+def test_rows_that_are_left_out_are_reported_every_time_by_cause(tmp_path, tokenizer, capsys):
+    (tmp_path / "a.jsonl").write_text('{"text": "the sea"}\n{"body": "ship"}\n{"body": "sea"}\n{"text": ""}')
+    for _ in range(2):
+        read(tmp_path, tokenizer)
+        assert "2 without the column 'text'; 1 empty." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".jsonl.gz", ".parquet"])
+def test_a_files_name_need_not_be_utf_8(tmp_path, tokenizer, suffix):
+    pq.write_table(pa.table({"text": TEXTS[:1]}), table := io.BytesIO())
+    contents = {".txt": TEXTS[0].encode(), ".jsonl.gz": gzip.compress(as_jsonl(TEXTS[:1]).encode())}
+    (path := tmp_path / (os.fsdecode(b"caf\xe9") + suffix)).write_bytes(contents.get(suffix, table.getvalue()))
+    assert all_ids(read(path, tokenizer)) == expected_ids(tokenizer, TEXTS[:1])
+
+
+def test_a_nested_key_is_offered_and_read_by_its_dotted_name(tmp_path, tokenizer):
+    (tmp_path / "a.jsonl").write_text('{"id": 1, "page": {"body": "the sea"}}\n' * 2)
+    with pytest.raises(LongctxError, match=r"It has: id, page\.body\. Set data\.column"):
+        read(tmp_path, tokenizer)
+    assert all_ids(read(tmp_path, tokenizer, column="page.body")) == expected_ids(tokenizer, ["the sea"] * 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16"])
+@pytest.mark.parametrize(("name", "advice"), [("a.docx", r"a \.docx file.*as \.txt"), ("a.bin", "Save it as UTF-8")])
+def test_a_binary_file_gets_advice_that_ends(tmp_path, tokenizer, name, advice, encoding):
+    (tmp_path / name).write_bytes(b"PK\x03\x04\x00\x00\xe9")
+    with pytest.raises(LongctxError, match=advice) as refusal:
+        read(tmp_path / name, tokenizer, encoding=encoding)
+    assert ("data.encoding=" in str(refusal.value)) == ((name, encoding) == ("a.bin", "utf-8"))
 
 
 @pytest.mark.parametrize(
@@ -99,6 +131,10 @@ def test_columnar_files_and_blank_rows(tmp_path, tokenizer, name, capsys):
         ("a.json", '{\n "text": "the"\n}\n{\n "text": "sea"\n}\n', ["the", "sea"]),
         ("a.json", '[{"role": "mate", "text": "the"}, {"role": "cook", "text": "sea"}]', ["the", "sea"]),
         ("a.json", '["the", "sea"]', ["the", "sea"]),
+        ("a.json", '{"tags": ["x"], "data": [{"text": "the"}, {"text": "sea"}]}', ["the", "sea"]),
+        ("a.csv", "Report,,\n,,\nid,date,text\n1,,the\n2,,sea\n", ["the", "sea"]),
+        ("a.csv", "sep=;\nid;text\n1;the, ship\n", ["the, ship"]),
+        ("a.csv", "```csv\ntext,id\nthe sea,1\n```\n", ["the sea"]),
     ],
 )
 def test_only_the_text_column_matters_and_a_tsv_has_no_quoting(tmp_path, tokenizer, name, content, texts):
@@ -155,6 +191,11 @@ def test_token_ids_with_a_loss_mask(tmp_path, tokenizer):
         ("a.csv", b"id,text\n1,a\n2,b,c\n", "line 3 is not valid CSV"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2 is not valid CSV"),
         ("a.jsonl", b'{"text": 5}', "holds int"),
+        ("a.jsonl", b'{"text": ["a", "b"]}', "has a list of str"),
+        ("a.json", b'[{"text": "a"},]', r"a comma stands before the closing \]"),
+        ("a.json", b'// mine\n[{"text": "a"}]', "line 1 is not valid JSON.* at '// mine'"),
+        ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "each list of rows a file of its own"),
+        ("a.csv", b"kind;body\ntext;a\ntext;b\n", "no column 'text'. It has: kind, body"),
         ("a.txt.gz", gzip.compress(b"the ship " * 99, mtime=0)[:-9], "Cannot read"),
         ("a.txt.zst", pa.compress(prose(0, 99).encode(), "zstd", asbytes=True)[:-9], "Cannot read"),
         ("a.parquet", b"not parquet", "Cannot read"),

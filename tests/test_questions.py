@@ -37,6 +37,7 @@ LAYOUTS = {
     "excel.csv": f'\ufeffDocument,Question,Answer\r\n"{STORY}",{ASKED},Oslo|Norway\r\n,,\r\n',
     "semicolons.csv": f"context;question;answer 1;answer 2\n{STORY};{ASKED};Oslo;Norway\n",
     "pandas.csv": f",path,question,answers\n0,docs/story.txt,{ASKED},\"['Oslo', 'Norway']\"\n",
+    "pasted.csv": f"```csv\ndocument;question;answer\nZoe\u0308{STORY[3:]};Where\xa0to?;Oslo|Norway\n```\n",
     "tabs.tsv": f"document\tquestion\tanswer\n{STORY}\t{ASKED}\tOslo | Norway\n",
 }
 

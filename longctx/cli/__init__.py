@@ -1,5 +1,6 @@
 """The command line: parsing and display only."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from longctx.runtime import signals
 def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name or a text may hold what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     with signals.raising() as received:
         try:
             app(list(sys.argv[1:] if arguments is None else arguments), prog_name="longctx")

@@ -2,6 +2,7 @@
 
 import array
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -59,6 +60,12 @@ class Corpus:
     def sizes(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    @property
+    def left_out(self) -> dict[str, int]:
+        """The counts of documents that gave no token, by cause. Earlier releases stored only their sum."""
+        record = files.read_record(self.folder / "corpus.json")
+        return {cause: n for cause, n in record.get("causes", {"either": record["skipped"]}).items() if n}
+
     def between(self, start: int, end: int) -> Self:
         """Those tokens as a corpus. Its first and last documents may be cut."""
         low, high = self.offsets[0] + start, self.offsets[0] + end
@@ -110,8 +117,10 @@ def _checked_ids(document: Document, vocabulary: int) -> Iterator[Piece]:
         yield ids, None if document.mask is None else document.mask[start : start + _BATCH_TOKENS]
 
 
-def _tokenized(split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool, rules: int) -> Iterator[Piece]:
-    """Text is held back until there is enough of it to tokenize on every core."""
+def _tokenized(
+    split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool, rules: int, causes: Counter[str]
+) -> Iterator[Piece]:
+    """Text is held back until there is enough of it to tokenize on every core. `causes` counts rows left out."""
     held: list[str | None] = []
     size, encoder, start = 0, ChatEncoder(tokenizer), tokens.start_tokens(tokenizer)
 
@@ -123,6 +132,9 @@ def _tokenized(split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool, rul
         size = 0
 
     for document in split.documents():
+        if document.lacks_column:
+            causes["no_column"] += 1
+            continue
         if document.ids is not None:
             yield from flush()
             yield from _checked_ids(document, len(tokenizer))
@@ -146,15 +158,17 @@ def _tokenized(split: Split, tokenizer: PreTrainedTokenizerBase, chat: bool, rul
     yield from flush()
 
 
-def _write(folder: Path, pieces: Iterator[Piece], eos: int | None, budget: int, advance: Advance) -> None:
+def _write(
+    folder: Path, pieces: Iterator[Piece], eos: int | None, budget: int, advance: Advance, causes: Counter[str]
+) -> None:
     """Without an `eos`, documents are stored as they come, and the budget cuts none."""
-    offsets, count, skipped, sha = array.array("q", [0]), 0, 0, hashlib.sha256()
+    offsets, count, sha = array.array("q", [0]), 0, hashlib.sha256()
     last, masked = None, False
     with (folder / "tokens.bin").open("wb") as token_file, (folder / "mask.bin").open("wb") as mask_file:
         for ids, mask in pieces:
             ended = ids is None
             if ended and count == offsets[-1]:
-                skipped += 1
+                causes["empty"] += 1
                 continue
             if ended:
                 ids, mask = ([], None) if eos in (last, None) else ([eos], np.array([not masked]))
@@ -171,13 +185,14 @@ def _write(folder: Path, pieces: Iterator[Piece], eos: int | None, budget: int, 
             if full:
                 break
             advance(count, f"{count:,} tokens, {len(offsets) - 1:,} documents")
-    _finish(folder, np.asarray(offsets), sha.hexdigest(), skipped)
+    _finish(folder, np.asarray(offsets), sha.hexdigest(), causes)
 
 
-def _finish(folder: Path, offsets: np.ndarray, digest: str, skipped: int) -> None:
+def _finish(folder: Path, offsets: np.ndarray, digest: str, causes: Counter[str]) -> None:
     (folder / "offsets.bin").write_bytes(offsets.astype(np.int64).tobytes())
     sizes = {name: (folder / name).stat().st_size for name in _FILES}
-    files.write_record(folder / "corpus.json", {"sha256": digest, "skipped": skipped, "sizes": sizes})
+    record = {"sha256": digest, "skipped": causes.total(), "causes": causes, "sizes": sizes}
+    files.write_record(folder / "corpus.json", record)
 
 
 def _intact(folder: Path) -> bool:
@@ -210,15 +225,14 @@ def prepare(
     def write(folder: Path) -> None:
         eos = None if chat and settings.rules > 1 else tokens.end_token(tokenizer)
         with console.progress(f"Tokenizing {split.name}, at most", budget) as advance:
-            _write(folder, _tokenized(split, tokenizer, chat, settings.rules), eos, budget, advance)
+            causes = Counter[str]()
+            _write(folder, _tokenized(split, tokenizer, chat, settings.rules, causes), eos, budget, advance, causes)
 
     key = [split.identity, tokens.fingerprint(tokenizer), settings.column, settings.encoding, budget, chat]
     key += [settings.rules] * (settings.rules > 1)
     corpus, fresh = cached(split.name, key, tokens.start_tokens(tokenizer), write)
     if fresh:
-        skipped = files.read_record(corpus.folder / "corpus.json")["skipped"]
-        notes = f"; {skipped:,} empty skipped" if skipped else ""
-        notes += "; stopped at the token budget" if len(corpus) >= budget else ""
+        notes = "; stopped at the token budget" if len(corpus) >= budget else ""
         console.say(f"{split.name}: {len(corpus):,} tokens in {len(corpus.sizes):,} documents{notes}")
     corpus.require(2, "any use")
     return replace(corpus, is_cut=len(corpus) == budget)
@@ -236,6 +250,8 @@ def joined(name: str, parts: Sequence[Corpus]) -> Corpus:
                     index = np.arange(start, min(start + _BATCH_TOKENS, len(part)))
                     token_file.write(part.ids(index).astype(np.uint32).tobytes())
                     mask_file.write(part.scored(index).tobytes())
-        _finish(folder, np.cumsum(np.concatenate([[0], *(part.sizes for part in parts)])), files.digest(bounds), 0)
+        _finish(
+            folder, np.cumsum(np.concatenate([[0], *(part.sizes for part in parts)])), files.digest(bounds), Counter()
+        )
 
     return cached(name, key, parts[0].start_tokens, write)[0]

@@ -1,10 +1,10 @@
 """The user's own questions: a JSON, JSON Lines or CSV file of documents, questions and accepted answers."""
 
 import ast
-import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,8 +13,8 @@ from typing import Any
 
 from longctx import files
 from longctx.data import formats
-from longctx.data.readers import MAX_DOCUMENT_CHARACTERS, json_values
-from longctx.errors import LongctxError
+from longctx.data.parsing import csv_rows, find_header, json_values
+from longctx.errors import LongctxError, check_text
 
 MOST_BYTES = 2**30
 _KEYS = {
@@ -61,43 +61,30 @@ def _is_header(cells: Sequence[str]) -> bool:
     return len(cells) > 1 and not set(map(_name, cells)).isdisjoint(_KEYS["question"])
 
 
-def _cell_answers(cell: str) -> Any:
+def _cell_answers(cell: str, where: str) -> Any:
     """A cell may hold a list as JSON or pandas writes it, or alternatives between bars."""
     if re.match(r"""\s*(\[\s*["'{\]]|\{\s*["']text)""", cell):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError):
                 return parse(cell.strip())
-        raise ValueError("its answers begin like a list, and are not one in JSON or Python")
+        raise LongctxError(f"{where}: its answers begin like a list, and are not one in JSON or Python.")
     return cell.split("|")
 
 
 def _csv_rows(text: str, path: Path) -> Iterator[tuple[str, Row]]:
     """The header is the first line that names a question, and its separator is the file's."""
-    csv.field_size_limit(MAX_DOCUMENT_CHARACTERS - 1)
     lines = io.StringIO(text).readlines()
-    starts = ((at, mark) for at, line in enumerate(lines) for mark in ",;\t|" if _is_header(line.split(mark)))
-    skipped, mark = next(starts, (0, ""))
-    if not mark:
+    if not (found := find_header(lines, ",;\t|", _is_header)):
         raise LongctxError(f"{path} has no header with a question column. Name the columns document, question, answer.")
-    reader = csv.reader(lines[skipped:], delimiter=mark, skipinitialspace=True, strict=True)
-    line = skipped + 1
-    try:
-        header = list(map(_name, next(reader)))
-        line = skipped + reader.line_num + 1
-        for cells in reader:
-            if any(map(str.strip, cells[len(header) :])):
-                raise ValueError(f"it has {len(cells)} fields, and the header has {len(header)}")
-            if any(map(str.strip, cells)) and list(map(_name, cells)) != header:
-                row = dict(zip(header, cells, strict=False))
-                given = [
-                    _cell_answers(cell)
-                    for key, cell in zip(header, cells, strict=False)
-                    if re.sub(r"_?\d+$", "", key) in _KEYS["answers"]
-                ]
-                yield f"{path}, line {line}", row | {"answers": given}
-            line = skipped + reader.line_num + 1
-    except (csv.Error, ValueError) as error:
-        raise LongctxError(f"{path}, line {line} is not a valid row: {error}.") from error
+    rows = csv_rows(lines[found[0] :], path, found[0] + 1, delimiter=found[1], skipinitialspace=True)
+    header = list(map(_name, next(rows)[1]))
+    for line, cells in rows:
+        if list(map(_name, cells)) != header:
+            where, pairs = f"{path}, line {line}", list(zip(header, cells, strict=False))
+            given = [
+                _cell_answers(cell, where) for key, cell in pairs if re.sub(r"_?\d+$", "", key) in _KEYS["answers"]
+            ]
+            yield where, dict(pairs) | {"answers": given}
 
 
 def _flattened(value: Any, where: str, inherited: Row) -> Iterator[tuple[str, Row]]:
@@ -147,6 +134,12 @@ def _read(path: Path) -> str:
     return files.read_text(path)
 
 
+def _cleaned(text: str, where: str) -> str:
+    """A question and its document then spell a word alike, whatever each was pasted from."""
+    check_text(where, text)
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\r\n", "\n").strip()
+
+
 def _add(row: Row, where: str, found: QuestionSet) -> None:
     text, given = _value(row, "question"), _value(row, "answers")
     answers = tuple(dict.fromkeys(_answers(given)))
@@ -160,10 +153,10 @@ def _add(row: Row, where: str, found: QuestionSet) -> None:
     choices = {key[-1]: str(value) for key, value in row.items() if re.fullmatch("choice_[a-z]", key)}
     if answers[0].casefold() in choices:  # LongBench v2
         text, answers = "\n- ".join([text, *choices.values()]), (choices[answers[0].casefold()],)
-    document = _document(row, where, found).replace("\r\n", "\n").strip()
-    if not document or re.search("[\ud800-\udfff]", "".join([document, text, *answers])):
-        raise LongctxError(f"{where} has an empty document, or half of a surrogate pair.")
-    found.by_document.setdefault(document, []).append(Question(text.strip(), answers, where))
+    document, text, *accepted = (_cleaned(each, where) for each in (_document(row, where, found), text, *answers))
+    if not document:
+        raise LongctxError(f"{where} has an empty document.")
+    found.by_document.setdefault(document, []).append(Question(text, tuple(accepted), where))
 
 
 def read_questions(source: str | Path) -> QuestionSet:

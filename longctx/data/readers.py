@@ -3,7 +3,7 @@
 import csv
 import glob
 import io
-import json
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -16,15 +16,18 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
+from longctx import files
+from longctx.config import tables
 from longctx.config.sections.data import DataSettings
 from longctx.data.formats import COMPRESSIONS, format_of, mask_path
-from longctx.data.layouts import Conversation, conversation_in
+from longctx.data.layouts import Conversation, conversation_in, is_message, names_a_conversation
+from longctx.data.parsing import MAX_DOCUMENT_CHARACTERS, csv_rows, find_header, json_values
 from longctx.errors import LongctxError, first_line
 
-MAX_DOCUMENT_CHARACTERS = 2**31
 _BLOCK_CHARACTERS = 2**18
 _ROWS_AT_A_TIME = 16
 _ROWS_TO_FIND_THE_COLUMN = 1000
+_LINES_TO_FIND_THE_HEADER = 50
 _ESCAPED = re.compile(r'(?:^|\t)"[^"\t]*+(?:""[^"\t]*+)+"(?:\t|$)')
 
 Row = dict[str, Any]
@@ -39,6 +42,7 @@ class Document:
     ids: np.ndarray | None = None
     mask: np.ndarray | None = None
     conversation: Conversation | None = None
+    lacks_column: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,25 +58,35 @@ class Reading:
     def column_key(self) -> str:
         return "finetune.column" if self.chat else "data.column"
 
+    @property
+    def any_layout(self) -> bool:
+        """No column was chosen, so a conversation may have any usual layout."""
+        return self.settings.column in ("text", "messages")
+
 
 @contextmanager
 def _open_text(path: Path, reading: Reading) -> Iterator[IO[str]]:
     """Decompressed by Arrow, which notices a stream that was cut short, and decoded with any line ending."""
     encoding = reading.settings.encoding
     try:
-        stream = pyarrow.input_stream(str(path), COMPRESSIONS.get(path.suffix.lower()))
+        stream = pyarrow.input_stream(path.open("rb"), COMPRESSIONS.get(path.suffix.lower()))
         with io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding) as handle:
             yield handle
     except UnicodeError as error:
-        raise LongctxError(f"{path} is not {encoding} text. {_encoding_advice('latin-1', reading)}") from error
+        raise _not_text(path, reading) from error
     except OSError as error:
         raise LongctxError(f"Cannot read {path}: {first_line(error)}") from error
 
 
-def _encoding_advice(example: str, reading: Reading) -> str:
-    if reading.alone:
-        return f"Name its encoding, as in --set data.encoding={example}."
-    return f"A source's files must share one encoding, so save this one as {reading.settings.encoding}."
+def _not_text(path: Path, reading: Reading, sign: str = "") -> LongctxError:
+    encoding = reading.settings.encoding
+    if not reading.alone:
+        advice = f"A source's files must share one encoding, so save this one as {encoding}."
+    elif encoding == "utf-8":
+        advice = "Save it as UTF-8 text, or name its encoding, as in --set data.encoding=latin-1 or utf-16."
+    else:
+        advice = "Save it as UTF-8 text, and leave data.encoding out."
+    return LongctxError(f"{path} is not {encoding} text{sign}. {advice}")
 
 
 def check_size(where: object, characters: int) -> None:
@@ -82,12 +96,11 @@ def check_size(where: object, characters: int) -> None:
 
 def _text_blocks(path: Path, reading: Reading) -> Iterator[str]:
     check_size(path, path.stat().st_size)
+    files.refuse_binary(path)
     with _open_text(path, reading) as handle:
         while block := handle.read(_BLOCK_CHARACTERS):
             if "\0" in block:
-                raise LongctxError(
-                    f"{path} holds NUL characters, as utf-16 does. {_encoding_advice('utf-16', reading)}"
-                )
+                raise _not_text(path, reading, ": it holds NUL characters")
             yield block
 
 
@@ -114,23 +127,27 @@ def _document(row: Row, place: str, reading: Reading) -> Document | None:
     column = reading.settings.column
     fields = {_plain(key): value for key, value in row.items()}
     fields |= {_plain(column): row[column]} if column in row else {}
+    if "." in column and _plain(column) not in fields:
+        fields = {_plain(key): value for key, value in tables.flatten(row).items()} | fields
     value = fields.get(_plain(column))
     if _plain(column) not in fields or isinstance(value, list) or reading.chat:
         named = _plain(column) if _plain(column) in fields else None
-        is_usual = column in ("text", "messages")
-        found = conversation_in(fields, named, place) if named or is_usual else None
+        found = conversation_in(fields, named, place) if named or reading.any_layout else None
         return Document(place, conversation=found) if found else None
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return Document(place)
     if not isinstance(value, str):
-        raise LongctxError(f"{place}: column {column!r} holds {type(value).__name__}, not text.")
+        raise LongctxError(f"{place}: column {column!r} holds {type(value).__name__}, not text. Give each text a row.")
     text = value.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return Document(place, (text[i : i + _BLOCK_CHARACTERS] for i in range(0, len(text), _BLOCK_CHARACTERS)))
 
 
 def _no_column(row: Row, where: str, reading: Reading) -> LongctxError:
-    if not any(isinstance(value, str | list) for value in row.values()):
+    row = tables.flatten(row)
+    turns = [value for value in row.values() if isinstance(value, list) and any(map(is_message, value[:1]))]
+    if not turns and not any(isinstance(value, str) for value in row.values()):
         advice = "None of them holds text."
+        advice += " Give each list of rows a file of its own." * any(map(_is_rows, row.values()))
     elif reading.alone:
         advice = f"Set {reading.column_key}."
     else:
@@ -140,7 +157,7 @@ def _no_column(row: Row, where: str, reading: Reading) -> LongctxError:
 
 
 def rows_as_documents(rows: Iterable[Row], where: str, reading: Reading) -> Iterator[Document]:
-    """A row without the column is empty, unless no row has it."""
+    """A row without the column is left out, unless no row has it."""
     lacking, found = None, False
     for number, row in enumerate(rows, 1):
         document = _document(row, f"{where}, row {number}", reading)
@@ -148,74 +165,64 @@ def rows_as_documents(rows: Iterable[Row], where: str, reading: Reading) -> Iter
         lacking = lacking or row
         if not found and number == _ROWS_TO_FIND_THE_COLUMN:
             break
-        yield document or Document(where)
+        yield document or Document(where, lacks_column=True)
     if lacking and not found:
         raise _no_column(lacking, where, reading)
 
 
-def json_values(handle: IO[str], path: Path) -> Iterator[tuple[int, Any]]:
-    """Each value and its first line. It may run over several, as an array or a printed object does."""
-    decoder = json.JSONDecoder()
-    for number, line in enumerate(handle, 1):
-        try:
-            yield from [(number, json.loads(line))] if line.strip() else []
-        except json.JSONDecodeError:
-            text, at, counted, first = line + handle.read(), 0, 0, number
-            try:
-                while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
-                    first, counted = first + text.count("\n", counted, at), at
-                    value, at = decoder.raw_decode(text, at)
-                    yield first, value
-            except json.JSONDecodeError as error:
-                # A row that lacks its closing bracket is noticed only where the next one begins.
-                broken = first if error.colno == 1 and first > 1 else number + error.lineno - 1
-                raise LongctxError(f"{path}, line {broken} is not valid JSON: {error.msg}.") from error
+def _is_rows(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(each, dict) and not is_message(each) for each in value[:1])
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ({"role", "content"} <= set(value) or {"from", "value"} <= set(value))
+def _unwrapped(value: Any, reading: Reading) -> Any:
+    """The rows of a file such as `{"version": 1, "data": [...]}`."""
+    if not isinstance(value, dict) or _names_columns(list(value), reading):
+        return value
+    lists = list(filter(_is_rows, tables.flatten(value).values()))
+    return lists[0] if len(lists) == 1 and _plain(reading.settings.column) not in tables.flatten(value) else value
 
 
 def _json_rows(path: Path, reading: Reading) -> Iterator[Row]:
     with _open_text(path, reading) as handle:
-        for _, value in json_values(handle, path):
-            is_turns = isinstance(value, list) and all(map(_is_message, value[:1]))
+        values = (value for _, value in json_values(handle, path))
+        first = list(itertools.islice(values, 2))
+        for value in itertools.chain([_unwrapped(first[0], reading)] if len(first) == 1 else first, values):
+            is_turns = isinstance(value, list) and all(map(is_message, value[:1]))
             for row in value if isinstance(value, list) and not is_turns else [value]:
                 yield row if isinstance(row, dict) else {reading.settings.column: row}
 
 
-def _dialect(path: Path, reading: Reading) -> dict[str, Any]:
-    """The separator is the one under which the header names the column.
+def _names_columns(names: list[str], reading: Reading) -> bool:
+    plain = set(map(_plain, names))
+    return _plain(reading.settings.column) in plain or (reading.any_layout and names_a_conversation(plain))
 
-    A TSV has no quoting. pandas and spreadsheets quote it even so, which shows where a field spans lines or has
-    its quotes doubled.
-    """
-    with _open_text(path, reading) as handle:
-        lines = (line for line in handle if line.strip())
-        header, column = next(lines, ""), _plain(reading.settings.column)
-        named = [mark for mark in ",;\t" if mark in header and column in map(_plain, header.split(mark))]
-        mark = named[0] if named else "\t" if format_of(path) == "tsv" else ","
-        bare = format_of(path) == "tsv" and mark == "\t" and '"' not in header and reading.settings.rules > 1
-        bare = bare and all(line.count(mark) == header.count(mark) and not _ESCAPED.search(line) for line in lines)
-    spaced = f"{mark} " in header and reading.settings.rules > 1
-    return {"delimiter": mark, "quoting": csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL, "skipinitialspace": spaced}
+
+def _header(lines: list[str], marks: str, reading: Reading) -> tuple[int, str]:
+    """Its index and separator. A title may stand above it, but not what could be a header or a row."""
+    if found := find_header(lines, marks, lambda cells: _names_columns(cells, reading)):
+        at, mark = found
+        *above, width = (sum(map(bool, map(_plain, line.split(mark)))) for line in lines[: at + 1])
+        if sum(above[-1:]) < width and not any(line.count('"') % 2 for line in lines[:at]):
+            return found
+    at = next((at for at, line in enumerate(lines) if line.strip()), 0)
+    return at, max(marks, key="".join(lines[at : at + 1]).count)
 
 
 def _csv_rows(path: Path, reading: Reading) -> Iterator[Row]:
-    csv.field_size_limit(MAX_DOCUMENT_CHARACTERS - 1)
-    dialect = _dialect(path, reading)
+    """A TSV has no quoting, unless a field spans lines or has its quotes doubled, as pandas and spreadsheets write."""
+    is_tsv, lenient = format_of(path) == "tsv", reading.settings.rules > 1
     with _open_text(path, reading) as handle:
-        reader, header, line = csv.reader(handle, strict=True, **dialect), list[str](), 1
-        try:
-            for row in reader:
-                if header and any(row[len(header) :]):
-                    raise csv.Error(f"it has {len(row)} fields and the header has {len(header)}")
-                if "".join(row).strip():
-                    yield from [dict(zip(header, row, strict=False))] if header else []
-                    header = header or row
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise LongctxError(f"{path}, line {line} is not valid CSV: {error}.") from error
+        first = list(itertools.islice(handle, _LINES_TO_FIND_THE_HEADER))
+        at, mark = _header(first, "\t,;" if is_tsv else ",;\t", reading)
+        header, lines = "".join(first[at : at + 1]), filter(str.strip, itertools.chain(first[at + 1 :], handle))
+        bare = is_tsv and mark == "\t" and '"' not in header and lenient
+        bare = bare and all(line.count(mark) == header.count(mark) and not _ESCAPED.search(line) for line in lines)
+    dialect = {"delimiter": mark, "quoting": csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL}
+    dialect["skipinitialspace"] = f"{mark} " in header and lenient
+    with _open_text(path, reading) as handle:
+        rows = (cells for _, cells in csv_rows(itertools.islice(handle, at, None), path, at + 1, **dialect))
+        names = next(rows, [])
+        yield from (dict(zip(names, cells, strict=False)) for cells in rows)
 
 
 def without_nulls(value: Any) -> Any:
@@ -237,7 +244,9 @@ def quiet_datasets() -> Any:
 def _arrow_rows(path: Path, kind: str) -> Iterator[Row]:
     try:
         if kind == "parquet":
-            batches = pyarrow.parquet.ParquetFile(path, pre_buffer=False).iter_batches(_ROWS_AT_A_TIME)
+            batches = pyarrow.parquet.ParquetFile(pyarrow.OSFile(bytes(path)), pre_buffer=False).iter_batches(
+                _ROWS_AT_A_TIME
+            )
             rows = (row for batch in batches for row in batch.to_pylist())
         elif kind == "saved":
             rows = quiet_datasets().load_from_disk(str(path)).with_format(None)

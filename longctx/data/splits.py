@@ -17,6 +17,7 @@ from longctx.runtime import console
 
 _SLACK = 0.6
 """Whole documents are held out if they miss the share by no more than this part of it."""
+_CAUSES = {"empty": "empty", "no_column": "without the column {!r}", "either": "empty or without the column {!r}"}
 
 
 @dataclass
@@ -30,12 +31,16 @@ class SourceSplits:
     notes: list[str] = field(default_factory=list)
 
     def _note(self, note: str) -> None:
-        self.notes.append(note)
-        console.say(note)
+        if note not in self.notes:
+            self.notes.append(note)
+            console.say(note)
 
     def given(self, role: str, budget: int | None = None) -> Corpus:
         usual = self.settings.train_tokens if role == "train" else self.settings.eval_tokens
-        return prepare(self.source.splits[role], self.tokenizer, self.settings, budget or usual, self.chat)
+        corpus = prepare(self.source.splits[role], self.tokenizer, self.settings, budget or usual, self.chat)
+        if counts := [f"{count:,} {_CAUSES[cause]}" for cause, count in corpus.left_out.items()]:
+            self._note(f"Left out of {corpus.name}: {'; '.join(counts).format(self.settings.column)}.")
+        return corpus
 
     def _divide(self, corpus: Corpus, share: float, names: tuple[str, str], keep: int = 1) -> tuple[Corpus, Corpus]:
         if self.chat and self.settings.rules > 1 and len(corpus.sizes) <= keep:
