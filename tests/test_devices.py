@@ -1,5 +1,12 @@
 import subprocess
 import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.runtime import devices
 
 FIRST_CALLS = """
 import os, torch
@@ -21,3 +28,23 @@ print(wrong)
 def test_a_process_s_first_threaded_cosine_equals_its_second():
     done = subprocess.run([sys.executable, "-c", FIRST_CALLS], capture_output=True, text=True, timeout=120)
     assert done.stdout == "0\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("system", "cuda", "reason"),
+    [
+        ("linux", "13.0", "too old (found version 12020); update it, or install a torch for an older CUDA than 13.0"),
+        ("linux", None, "this build of torch has no CUDA"),
+        ("darwin", None, "no support for Apple's GPUs"),
+    ],
+)
+def test_a_run_on_the_cpu_says_why_it_uses_no_gpu(monkeypatch, system, cuda, reason):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020). Please update it.")
+
+    monkeypatch.setattr(devices, "on_gpu", lambda: False)
+    monkeypatch.setattr(devices, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(devices, "shutil", SimpleNamespace(which=lambda name: f"/usr/bin/{name}"))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    assert reason in devices.check(RuntimeSettings())

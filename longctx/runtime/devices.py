@@ -6,6 +6,7 @@ import gc
 import os
 import platform
 import resource
+import shutil
 import sys
 import timeit
 from collections.abc import Callable
@@ -81,6 +82,22 @@ def flash_attention(settings: RuntimeSettings) -> Callable[..., torch.Tensor] | 
     return "flash-attn needs bf16 or fp16" if precision(settings) == "fp32" else _import_flash()
 
 
+def why_no_gpu() -> str:
+    """Empty if a GPU is in use, or if nothing suggests that there is one."""
+    if on_gpu():
+        return ""
+    if sys.platform == "darwin":
+        return "longctx has no support for Apple's GPUs"
+    if not (torch.version.cuda or torch.version.hip):
+        return "this build of torch has no CUDA; install one that has" if shutil.which("nvidia-smi") else ""
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        advice = f"; update it, or install a torch for an older CUDA than {torch.version.cuda}"
+        return first_line(error).split(". ")[0].rstrip(".") + advice * ("too old" in str(error))
+    return "the launcher asks for the CPU"
+
+
 def check(settings: RuntimeSettings) -> str:
     """Refuse what cannot run here, and describe what will."""
     flash = flash_attention(settings)
@@ -105,7 +122,8 @@ def check(settings: RuntimeSettings) -> str:
         raise LongctxError("runtime.offload_activations needs runtime.checkpointing, which is set to false.")
     name = torch.cuda.get_device_name(device()) if on_gpu() else f"CPU, {torch.get_num_threads()} threads"
     attention = f"SDPA ({flash})" if isinstance(flash, str) else "flash-attn"
-    return f"{processes.count()} x {name}; {precision(settings)}; attention by {attention}"
+    reason = f". No GPU is used: {why}" if (why := why_no_gpu()) else ""
+    return f"{processes.count()} x {name}; {precision(settings)}; attention by {attention}{reason}"
 
 
 def shards_weights() -> bool:
