@@ -47,7 +47,8 @@ def _trials(model: EvalModel, tasks: Sequence[str], length: int, seed: int, coun
         return ResultCache().each("ruler", range(len(asked)), run)
 
 
-def _row(task: str, length: int, scores: list[float]) -> dict[str, Any]:
+def _row(task: str, length: int, trials: list[dict[str, Any]]) -> dict[str, Any]:
+    scores = [each["score"] for each in trials]
     if set(scores) <= {0, 1}:
         bounds: list[float] | None = intervals.proportion_interval(int(sum(scores)), len(scores))
     else:
@@ -56,10 +57,16 @@ def _row(task: str, length: int, scores: list[float]) -> dict[str, Any]:
     return {
         "task": task,
         "length": length,
+        "prompt_tokens": round(np.mean([each["prompt_tokens"] for each in trials])),
         "trials": len(scores),
         "score": float(np.mean(scores)),
         "interval": interval,
     }
+
+
+def _label(row: dict[str, Any]) -> str:
+    """The harness may fall far short of the length, as `cwe` does when it runs out of words."""
+    return f"{row['task']} at {row['length']:,} (prompts of {row['prompt_tokens']:,})"
 
 
 def evaluate_ruler(
@@ -90,12 +97,10 @@ def evaluate_ruler(
     done, rows = [], []
     for length in exact:
         found = _trials(model.under_yarn(length) if yarn else model, tasks, length, seed, trials)
-        rows += [_row(task, length, [each["score"] for each in found if each["task"] == task]) for task in tasks]
-        rows.append(_row("mean", length, [each["score"] for each in found]))
+        rows += [_row(task, length, [each for each in found if each["task"] == task]) for task in tasks]
+        rows.append(_row("mean", length, found))
         done += found
-    figures = [
-        Figure(f"{r['task']} at {r['length']:,}", f"{r['score']:.0%}", between(r["interval"], ".0%")) for r in rows
-    ]
+    figures = [Figure(_label(row), f"{row['score']:.0%}", between(row["interval"], ".0%")) for row in rows]
     about = {"checkpoint": checkpoint.source, "suite": "ruler", "suite_version": version, "seed": seed, "yarn": yarn}
     notes = [f"The first {trials} of each task's 500 prompts, from lm-evaluation-harness {version}."]
     return about | {"results": rows, "figures": list(map(asdict, figures)), "notes": notes, "trials": done}

@@ -3,8 +3,9 @@
 import importlib.metadata
 import io
 import random
+import sys
 import tempfile
-from contextlib import nullcontext, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,12 +33,26 @@ def version() -> str:
         raise LongctxError("eval ruler needs the ruler extra. In a clone of longctx: pip install '.[ruler]'") from None
 
 
+def _fetch_sentence_splitter(name: str) -> None:
+    import nltk
+
+    try:
+        nltk.data.find("tokenizers/punkt_tab")
+    except LookupError:
+        if not nltk.download("punkt_tab"):
+            raise LongctxError(
+                f"RULER's {name} needs NLTK's punkt_tab, which could not be downloaded. The default --tasks need none."
+            ) from None
+
+
 def _build(tokenizer: PreTrainedTokenizerBase, name: str, length: int, seed: int, count: int) -> list[dict[str, Any]]:
+    if name not in OFFLINE_TASKS:
+        _fetch_sentence_splitter(name)
     import lm_eval.tasks
 
-    # Importing the tasks fetches a sentence splitter, which only those with essays use.
-    offline = mock.patch("nltk.download") if name in OFFLINE_TASKS else nullcontext()
-    with offline, tempfile.TemporaryDirectory() as folder:
+    sys.modules.pop("lm_eval.tasks.ruler.cwe_utils", None)  # it seeds its shuffles as it is imported
+    # The first import of any niah task would fetch the splitter too, and no later one would.
+    with mock.patch("nltk.download"), tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)  # the harness loads it with remote code allowed, so it gets a copy with none
         random.seed(seed)
         np.random.seed(seed % 2**32)
