@@ -18,6 +18,7 @@ from support import checkpoint_of, ramp, stock
 from test_chat import templated
 
 import longctx
+from longctx.evals.server import Server
 
 KEY = "not-a-real-key"
 
@@ -26,23 +27,29 @@ KEY = "not-a-real-key"
 def server(tokenizer, monkeypatch):
     """It answers with the first long number in what it keeps of a prompt."""
     monkeypatch.setenv("LONGCTX_API_KEY", KEY)
-    state = SimpleNamespace(keeps=10**6, wraps=0, status=200, paths=[], keys=set())
+    state = SimpleNamespace(keeps=10**6, wraps=0, status=200, paths=[], keys=set(), odd={}, waits=[])
+    state.echo = lambda prompt, text: text
+    monkeypatch.setattr("longctx.evals.server.time", SimpleNamespace(sleep=state.waits.append, time=lambda: 0))
 
     class Handler(BaseHTTPRequestHandler):
         def reply(self, body):
             state.paths.append(self.path)
             state.keys.add(self.headers["Authorization"])
-            self.send_response(state.status)
+            status, headers, body = state.odd.get(len(state.paths), (state.status, {}, body))
+            self.send_response(status)
+            for header in headers.items():
+                self.send_header(*header)
             self.end_headers()
-            self.wfile.write(json.dumps(body if state.status == 200 else {"error": f"bad key {KEY}"}).encode())
+            self.wfile.write(json.dumps(body if status == 200 else {"error": f"bad key {KEY}"}).encode())
 
         def do_GET(self):
             self.reply({"data": [{"id": "/no/such/model"}]})
 
         def do_POST(self):
-            ids = tokenizer.encode(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"])
+            prompt = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["prompt"]
+            ids = tokenizer.encode(prompt)
             text = " " + "".join(re.findall(r"\d{4,}", tokenizer.decode(ids[-state.keeps :]))[:1])
-            read = min(len(ids), state.keeps)
+            read, text = min(len(ids), state.keeps), state.echo(prompt, text)
             usage = {"usage": {"prompt_tokens": read + state.wraps}, "prompt_eval_count": read}
             self.reply({"choices": [{"text": text}], "response": text} | usage)
 
@@ -78,6 +85,70 @@ def test_questions_are_asked_of_a_server(cli, server, tiny_base, books, tmp_path
     done = cli(*command, "--data", books, "--json")
     assert done.code == 0 and [trial["correct"] for trial in done.json["trials"]] == [True] * 3 + [False] * 3
     assert cli(*command, "--data", books, "--min-accuracy", 0.6).code == 3
+
+
+def passkey(server, tiny_base):
+    """The first request is a probe, the next three are controls, and the trials follow."""
+    return longctx.evaluate_endpoint(server.url, tokenizer=tiny_base, served_model="tiny", trials=4)
+
+
+@pytest.mark.parametrize("spacing", [str, lambda prompt: f"<s> {' '.join(prompt.split())}"])
+def test_only_the_text_after_an_echo_is_scored(server, tiny_base, spacing):
+    server.echo = lambda prompt, _: spacing(prompt)
+    assert passkey(server, tiny_base)["results"][0]["correct"] == 0
+    server.echo = lambda prompt, text: spacing(prompt) + text
+    found = passkey(server, tiny_base)
+    assert found["results"][0]["correct"] == 4 and "repeats the prompt" in found["notes"][0]
+
+
+def test_an_echo_that_cannot_be_told_from_new_text_is_not_scored(server, tiny_base):
+    server.echo = lambda prompt, _: prompt.upper()
+    with pytest.raises(longctx.LongctxError, match="not all are new"):
+        passkey(server, tiny_base)
+
+
+def test_a_busy_server_is_asked_again_when_it_says(server, tiny_base):
+    dated = {"Retry-After": "Thu, 01 Jan 1970 00:00:09 GMT"}
+    server.odd = {5: (429, {"Retry-After": "7"}, {}), 6: (503, {}, {}), 7: (503, dated, {})}
+    assert passkey(server, tiny_base)["passed"] and server.waits == [7, 2, 9]
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        ((503, {}, {}), "answered 503"),
+        ((429, {"Retry-After": "3600"}, {}), "a wait of 3,600 seconds"),
+        ((200, {}, {"error": "overloaded", "choices": [{"text": ""}]}), "overloaded"),
+        ((200, {}, {"choices": [{"text": None}]}), "not of the usual form"),
+        ((200, {}, {"choices": [{"text": "\ud83d"}]}), "half of a surrogate pair"),
+        ((200, {}, [5]), "not of the usual form"),
+    ],
+)
+def test_a_servers_fault_is_named_and_the_finished_trials_are_kept(server, tiny_base, reply, reason):
+    server.odd = dict.fromkeys(range(7, 99), reply)
+    found = passkey(server, tiny_base)
+    assert [found["results"][0][key] for key in ("correct", "trials")] == [2, 2] and found["unanswered"] == 2
+    (failure,) = found["failures"]
+    assert "the server's fault" in failure and reason in failure
+
+
+@pytest.mark.parametrize("usage", [{"prompt_tokens": 0}, {"prompt_tokens": "many"}, "none"])
+def test_a_count_that_makes_no_sense_is_not_truncation(server, tiny_base, usage):
+    server.odd = dict.fromkeys(range(99), (200, {}, {"choices": [{"text": " no"}], "usage": usage}))
+    found = passkey(server, tiny_base)
+    assert found["truncated"] == 0 and "does not say how many tokens" in found["notes"][0]
+
+
+def test_loopback_goes_direct_and_no_proxy_reads_openais_key(server, monkeypatch):
+    """The test's server is the proxy too, which is sent whole addresses."""
+    for name in ("LONGCTX_API_KEY", "NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", server.url)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    Server("http://model.invalid")
+    assert (server.paths, server.keys) == (["http://model.invalid/v1/models"], {None})
+    Server(server.url.replace("127.0.0.1", "localhost"))
+    assert server.paths[1:] == ["/v1/models"] and f"Bearer {KEY}" in server.keys
 
 
 def test_a_key_is_never_shown(cli, server, tiny_base):

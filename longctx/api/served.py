@@ -17,8 +17,9 @@ from longctx.data.questions import read_questions
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals import passes, retrieval
-from longctx.evals.endpoint import Endpoint, Server
+from longctx.evals.endpoint import Endpoint
 from longctx.evals.questions import QuestionSuite, ask_all
+from longctx.evals.server import Server
 from longctx.examples.needles import Prompter
 from longctx.model.decode import Decoder
 from longctx.runner import session
@@ -61,7 +62,7 @@ def evaluate_endpoint(
 ) -> dict[str, Any]:
     """Run `recall`, `questions` or a retrieval suite against a server. With `ckpt`, the local model is asked too.
 
-    It fails if the server truncates a prompt, or scores below `min_accuracy`, which only a suite sets itself.
+    It fails if the server truncates or fails on a prompt, or scores below `min_accuracy`, which only a suite sets.
     """
     if suite in _NEEDS_LOGITS:
         raise LongctxError(f"eval {suite} needs the model itself. --endpoint runs recall, questions and the suites.")
@@ -103,17 +104,20 @@ def evaluate_endpoint(
         return [trial | {"control": False} for trial in done]
 
     def tally(done: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [retrieval.tally_row(n, [t for t in done if t["length"] == n and not t["control"]]) for n in exact]
+        by_length = {n: [t for t in done if t["length"] == n and not t["control"]] for n in exact}
+        return [retrieval.tally_row(length, found) for length, found in by_length.items() if found]
 
-    done, local = examine(remote, f"{server.model} at {server.root}"), []
+    done, local = remote.answered(examine(remote, f"{server.model} at {server.root}")), []
     if ckpt is not None:
         session.prepare_process(recipe)
         local = examine(Decoder(checkpoint.load(recipe.runtime)), checkpoint.source)
     rows = {"server": tally(done), **({"local": tally(local)} if local else {})}
     figures = [
         {"label": f"{where} at {row['length']:,}", "text": score(row), "interval": between(row["interval"], ".0%")}
-        for pair in zip(*rows.values(), strict=True)
-        for where, row in zip(rows, pair, strict=True)
+        for length in exact
+        for where, found in rows.items()
+        for row in found
+        if row["length"] == length
     ]
     threshold = min_accuracy if min_accuracy is not None else wording.min_accuracy if wording else 0
     control = {"correct": sum(trial["correct"] for trial in done if trial["control"])}
@@ -126,6 +130,7 @@ def evaluate_endpoint(
         "results": rows["server"],
         "local": rows.get("local"),
         "truncated": len(remote.cut),
+        "unanswered": len(remote.faults) - len(done),
         "figures": figures,
         "notes": [*remote.notes, *(note for each in suites for note in each.notes)],
         "failures": failures,

@@ -1,118 +1,97 @@
 """A model behind an OpenAI-compatible server, asked as a local one is."""
 
 import functools
-import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import httpx
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from longctx.data.tokenizer import encode, encode_start, start_tokens
-from longctx.errors import LongctxError, first_line
+from longctx.evals.server import Completion, Server, ServerFault
 
-KEY_VARIABLES = ("LONGCTX_API_KEY", "OPENAI_API_KEY")
-_TIMEOUT = httpx.Timeout(3600, connect=20)
 _PROBE = "One, two, three,"
 _SLACK_TOKENS = 2
 _SLACK_SHARE = 0.002
 """A server's tokenizer may split a few places otherwise."""
+_ECHO_CHARACTERS = 256
+_MOST_FAULTS_IN_A_ROW = 3
+_UNCOUNTED = "The server does not say how many tokens it read, so a cut prompt would go unnoticed."
 
 
-class Server:
-    """It talks only to the address that it is given, and follows no redirect."""
-
-    def __init__(self, url: str, model: str | None = None) -> None:
-        try:
-            address = httpx.URL(url.strip())
-        except httpx.InvalidURL:
-            address = httpx.URL()
-        if address.scheme not in ("http", "https") or not address.host or address.userinfo or address.query:
-            raise LongctxError(
-                f"--endpoint takes a plain address, such as http://localhost:8080/v1. A key goes in {KEY_VARIABLES[0]}."
-            )
-        self.root = str(address).rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-        self._key = next(filter(None, (os.environ.get(name, "").strip() for name in KEY_VARIABLES)), "")
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise LongctxError(f"The key in {' or '.join(KEY_VARIABLES)} holds characters that no header can.")
-        self.model = model or self._only_model()
-
-    def call(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        try:
-            reply = httpx.request(
-                "POST" if body else "GET", self.root + path, json=body, headers=headers, timeout=_TIMEOUT
-            )
-            if reply.is_success:
-                return dict(reply.json())
-            reason = f"it answered {reply.status_code}: {' '.join(reply.text.split())}"
-            reason = f"give a key in {KEY_VARIABLES[0]}; {reason}" if reply.status_code in (401, 403) else reason
-        except httpx.HTTPError as error:
-            reason = first_line(error)
-        except (ValueError, TypeError):
-            reason = "its answer is not a JSON object"
-        reason = reason.replace(self._key, "[key]") if self._key else reason
-        raise LongctxError(f"Cannot use {self.root}{path}: {reason[:400]}")
-
-    def _only_model(self) -> str:
-        names = [str(each.get("id")) for each in self.call("/v1/models").get("data") or [] if isinstance(each, dict)]
-        if len(names) != 1:
-            raise LongctxError(f"{self.root} serves {', '.join(names) or 'no model'}. Name one with --served-model.")
-        return names[0]
-
-    def complete(self, text: str, count: int) -> tuple[str, int | None]:
-        """The greedy continuation, and how many tokens the server says that it read."""
-        body = {"model": self.model, "prompt": text, "max_tokens": count, "temperature": 0}
-        reply = self.call("/v1/completions", body)
-        try:
-            return str(reply["choices"][0]["text"]), (reply.get("usage") or {}).get("prompt_tokens")
-        except (LookupError, TypeError, AttributeError):
-            raise LongctxError(f"{self.root}/v1/completions did not answer with a completion.") from None
-
-    def complete_raw(self, text: str, count: int) -> tuple[str, int | None]:
-        """The same by Ollama's own route, the only one on which it leaves out its chat template."""
-        options = {"num_predict": count, "temperature": 0}
-        body = {"model": self.model, "prompt": text, "raw": True, "stream": False, "options": options}
-        reply = self.call("/api/generate", body)
-        return str(reply.get("response", "")), reply.get("prompt_eval_count")
+def _after_echo(prompt: str, reply: str) -> str:
+    """What follows the prompt's end, if the reply repeats it with any spacing."""
+    ending = re.sub(r"\s", "", prompt[-_ECHO_CHARACTERS:])
+    found = re.search(r"\s*".join(map(re.escape, ending)), reply)
+    return reply[found.end() :] if found else reply
 
 
 class Endpoint:
-    """A served model that is asked as a `Decoder` is. It counts the prompts that the server cut."""
+    """A served model that is asked as a `Decoder` is. It counts the prompts that the server cut or failed on."""
 
     def __init__(self, server: Server, tokenizer: PreTrainedTokenizerBase) -> None:
         self.server, self.tokenizer = server, tokenizer
         self.cut: list[tuple[int, int]] = []
         """The tokens sent and the tokens read."""
         self.notes: list[str] = []
+        self.faults: list[ServerFault | None] = []
+        """For each prompt in turn, why it got no answer."""
+
+    def _note(self, note: str) -> None:
+        self.notes += [note] * (note not in self.notes)
 
     def _size(self, text: str) -> int:
         return len(start_tokens(self.tokenizer)) + len(encode_start(self.tokenizer, text))
 
     @functools.cached_property
-    def _route(self) -> tuple[Any, int]:
+    def _route(self) -> tuple[Callable[[str, int], Completion], int]:
         """How to ask, and the tokens that the server adds to every prompt on that route."""
         read = self.server.complete(_PROBE, 1)[1]
-        if read is None:
-            self.notes.append("The server does not say how many tokens it read, so a cut prompt would go unnoticed.")
-        elif (added := read - self._size(_PROBE)) > _SLACK_TOKENS:
+        if read is not None and (added := read - self._size(_PROBE)) > _SLACK_TOKENS:
             try:
                 self.server.complete_raw(_PROBE, 1)
-            except LongctxError:
-                self.notes.append(f"The server adds {added} tokens to every prompt, as a chat template would.")
+            except ServerFault:
+                self._note(f"The server adds {added} tokens to every prompt, as a chat template would.")
                 return self.server.complete, added
             return self.server.complete_raw, 0
         return self.server.complete, 0
 
-    def __call__(self, prompt: torch.Tensor, count: int, _stop: Any = None) -> list[int]:
-        head, ids = start_tokens(self.tokenizer).tolist(), prompt.tolist()
-        text = self.tokenizer.decode(ids[len(head) :] if ids[: len(head)] == head else ids)  # it adds the BOS itself
+    def _new_text(self, text: str, count: int) -> str:
         (complete, added), sent = self._route, self._size(text)
-        answer, read = complete(text, count)
-        if read is not None and read - added < sent * (1 - _SLACK_SHARE) - _SLACK_TOKENS:
+        reply, read = complete(text, count)
+        if (answer := _after_echo(text, reply)) != reply:
+            self._note("The server repeats the prompt in its reply, so only what follows it is scored.")
+        if (size := self._size(answer)) > max(4 * count, sent // 2):
+            raise ServerFault(f"The server sent {size:,} tokens where {count:,} were asked for, so not all are new")
+        if read is None:
+            self._note(_UNCOUNTED)
+        elif read - added < sent * (1 - _SLACK_SHARE) - _SLACK_TOKENS:
             self.cut.append((sent, read - added))
+        return answer
+
+    def __call__(self, prompt: torch.Tensor, count: int, _stop: Any = None) -> list[int]:
+        """A prompt that the server fails on gets no tokens. After several in a row, the rest are not sent."""
+        head, ids = start_tokens(self.tokenizer).tolist(), prompt.tolist()
+        ids = ids[len(head) :] if ids[: len(head)] == head else ids  # the server adds the BOS itself
+        fault, answer = None, ""
+        if len(recent := self.faults[-_MOST_FAULTS_IN_A_ROW:]) == _MOST_FAULTS_IN_A_ROW and all(recent):
+            fault = recent[-1]
+        else:
+            try:
+                answer = self._new_text(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False), count)
+            except ServerFault as error:
+                if "_route" not in vars(self):  # it has answered nothing, so nothing is lost
+                    raise
+                fault = error
+        self.faults.append(fault)
         return list(encode(self.tokenizer, answer).tolist())
+
+    def answered(self, trials: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Of one trial for each prompt so far, those that the server answered."""
+        if fault := all(self.faults) and next(iter(self.faults), None):
+            raise fault
+        return [trial for trial, fault in zip(trials, self.faults, strict=True) if not fault]
 
     def answers(
         self, document: torch.Tensor, questions: Sequence[torch.Tensor], counts: Sequence[int], stop: Any, total: int
@@ -122,10 +101,16 @@ class Endpoint:
 
     @property
     def failures(self) -> list[str]:
-        if not self.cut:
-            return []
-        sent, read = max(self.cut)
-        return [
-            f"the server truncated {len(self.cut)} of the prompts, reading {read:,} of {sent:,} tokens; raise its "
-            "context length (-c in llama-server, num_ctx in Ollama, --max-model-len in vLLM)"
-        ]
+        found = []
+        if faults := list(filter(None, self.faults)):
+            found.append(
+                f"the server's fault left {len(faults)} of {len(self.faults)} prompts unanswered, which are not "
+                f"scored. {faults[0]}"
+            )
+        if self.cut:
+            sent, read = max(self.cut)
+            found.append(
+                f"the server truncated {len(self.cut)} of the prompts, reading {read:,} of {sent:,} tokens; raise its "
+                "context length (-c in llama-server, num_ctx in Ollama, --max-model-len in vLLM)"
+            )
+        return found
