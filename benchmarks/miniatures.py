@@ -27,7 +27,8 @@ _SIZES = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
     **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts"), 2),
 }  # fmt: skip
-_NEVER_UNSET = ("head_dim", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok", "n_shared_experts")
+_NEVER_UNSET = ("n_routed_experts", "num_experts_per_tok", "n_shared_experts")
+"""No model runs without these. Any other null of a default config stays."""
 _DEPTHS = ("num_hidden_layers", "n_layers", "n_layer", "num_layers")
 
 

@@ -44,6 +44,7 @@ def _context(request: Request, stage: Stage, folder: Path) -> tuple[StageContext
     base, request = proving.prove(base, request, [stage])
     recipe = request.recipe
     ctx = StageContext(stage, folder, recipe, Splits(recipe.data, base.tokenizer))
+    base.require_embeddings(ctx.texts(trains=False))
     return ctx, base, Checkpoint(adopted.source, base.config, base.manifest)
 
 

@@ -108,12 +108,16 @@ def new_model(config: PreTrainedConfig, seed: int) -> PreTrainedModel:
         return auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str, **options: Any) -> PreTrainedModel:
+def load_model(
+    name: str, folder: str | None, config: PreTrainedConfig, dtype: torch.dtype | str, **options: Any
+) -> tuple[PreTrainedModel, set[str]]:
+    """The model `name` from `folder` or a `state_dict`, and the stored tensors that it has no place for."""
     if len(_LOADED):
         devices.release_memory()
-    with explained(f"load the weights of {source}"):
-        model, found = auto_class(config).from_pretrained(
-            source,
+    with explained(f"load the weights of {name}"):
+        loader = auto_class(config) if folder else type(skeleton(config))
+        model, found = loader.from_pretrained(
+            folder,
             config=copy.deepcopy(config),
             dtype=dtype,
             output_loading_info=True,
@@ -121,15 +125,13 @@ def load_model(source: str, config: PreTrainedConfig, dtype: torch.dtype | str, 
             **options,
         )
     if found["missing_keys"]:
-        raise LongctxError(
-            f"{source} is damaged: it has no weights for {', '.join(sorted(found['missing_keys'])[:3])}."
-        )
-    for name, parameter in model.named_parameters():
+        raise LongctxError(f"{name} is damaged: it has no weights for {', '.join(sorted(found['missing_keys'])[:3])}.")
+    for key, parameter in model.named_parameters():
         if parameter.numel() and not all(bound.isfinite() for bound in parameter.detach().aminmax()):
-            raise LongctxError(f"{source} is damaged: {name} holds NaN or infinite weights.")
+            raise LongctxError(f"{name} is damaged: {key} holds NaN or infinite weights.")
     if parameter_counts(model)[0] >= COLLECTED_FROM:
         _LOADED.update(model.modules())
-    return model
+    return model, set(found["unexpected_keys"])
 
 
 def parameter_counts(model: PreTrainedModel) -> tuple[int, int]:

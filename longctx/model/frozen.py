@@ -11,6 +11,7 @@ from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError
 from longctx.model import build, narrow
 from longctx.model.language import LanguageModel
+from longctx.model.source import ModelSource
 from longctx.runtime import devices
 
 _WIDENED_BELOW = 5e8
@@ -47,11 +48,11 @@ def compute_in_float32(model: PreTrainedModel) -> None:
             parameter.data = parameter.data.float()
 
 
-def _quantized(source: str, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def _quantized(source: ModelSource, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise LongctxError("4-bit weights need the bitsandbytes package. Install it with: pip install bitsandbytes")
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-    model = build.load_model(source, config, dtype, quantization_config=four_bits, device_map={"": devices.device()})
+    model = source.load(config, dtype, quantization_config=four_bits, device_map={"": devices.device()})
     for module in model.modules():
         # On a CPU with bf16, bitsandbytes would repack the weights for a kernel that serves inference only.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -59,7 +60,7 @@ def _quantized(source: str, config: PreTrainedConfig, dtype: torch.dtype) -> Pre
     return model
 
 
-def load(source: str, config: PreTrainedConfig, settings: RuntimeSettings) -> LanguageModel:
+def load(source: ModelSource, config: PreTrainedConfig, settings: RuntimeSettings) -> LanguageModel:
     """On this process's device."""
     gpu, computed = devices.on_gpu(), devices.precision(settings)
     parameters = 0 if gpu else build.parameter_counts(build.skeleton(config))[0]
@@ -67,7 +68,7 @@ def load(source: str, config: PreTrainedConfig, settings: RuntimeSettings) -> La
     if held == "4bit":
         stock = _quantized(source, config, devices.DTYPES[computed])
     else:
-        stock = build.load_model(source, config, devices.DTYPES[held]).to(devices.device())
+        stock = source.load(config, devices.DTYPES[held]).to(devices.device())
         if held != "fp32" and (computed == "fp32" or not gpu):
             compute_in_float32(stock)
     model = LanguageModel(stock.requires_grad_(False), settings)

@@ -1,23 +1,26 @@
 """The model that a run starts from: known by its config and tokenizer before any weights exist."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx.config.schema import Recipe
+from longctx.data.corpus import Corpus
 from longctx.data.sources import open_sources
 from longctx.data.tokenizer import train_tokenizer
 from longctx.errors import LongctxError
-from longctx.model import build, frozen, proof, surgery
+from longctx.model import build, frozen, proof, surgery, vocabulary
 from longctx.model.language import LanguageModel
+from longctx.model.source import load_tokenizer
 from longctx.model.spec import ModelSpec, geometry_of
 from longctx.rope.geometry import position_settings, window_of, with_positions
 from longctx.rope.portable import portable_start
-from longctx.store.checkpoint import Checkpoint, Manifest, load_tokenizer
+from longctx.store.checkpoint import Checkpoint, Manifest
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Base:
     def adopt(cls, recipe: Recipe, source: str) -> Self:
         checkpoint = Checkpoint.open(source, recipe.model.window)
         config, manifest = surgery.reshaped_config(checkpoint.config, recipe.model), checkpoint.manifest
-        tokenizer = load_tokenizer(recipe.model.tokenizer or source)
+        tokenizer = load_tokenizer(recipe.model.tokenizer) if recipe.model.tokenizer else checkpoint.tokenizer
         if recipe.model.base_window and manifest.factors:
             raise LongctxError(f"{source} has searched factors already, so give --base-window with its own base.")
         original = window_of(config) or manifest.base_window
@@ -70,7 +73,9 @@ class Base:
         if self.adopted is None:
             return build.new_model(self.config, self.recipe.seed)
         model = surgery.reshaped(self.adopted.weights(dtype), self.recipe.model)
-        surgery.grow_embeddings(model, len(self.tokenizer), self.recipe.seed)
+        may_use_any = self.recipe.model.pretrains or self.recipe.model.tokenizer or self.recipe.finetune.wanted
+        if may_use_any or vocabulary.lacks_embeddings(self.tokenizer, self.config, for_any_text=True):
+            surgery.grow_embeddings(model, len(self.tokenizer), self.recipe.seed)
         return model
 
     @property
@@ -84,7 +89,7 @@ class Base:
             return LanguageModel(self.weights(), runtime)
         cut = settings.drop_layers or settings.kv_heads
         config = with_positions(self.adopted.config, position_settings(self.config)) if cut else self.config
-        return frozen.load(self.adopted.source, config, runtime)
+        return frozen.load(self.adopted.stored, config, runtime)
 
     def proven(self, model: LanguageModel, targets: Mapping[int, bool]) -> Self:
         """With what the model itself shows. `targets` says of each length whether its factors are to be portable."""
@@ -101,6 +106,15 @@ class Base:
         if targets and (reason := proof.without_effect(model)):
             raise LongctxError(f"This model cannot be extended: {reason}.")
         return replace(self, checked=replace(self.spec, path=model.spec.path, reason=model.spec.reason))
+
+    def require_embeddings(self, texts: Iterable[Corpus]) -> None:
+        """For work on the adopted weights as they are, where no stage adds an embedding."""
+        vocabulary.require_embeddings(self.tokenizer, self.config)
+        if surplus := vocabulary.surplus(self.tokenizer, self.config):
+            for text in texts:
+                vocabulary.require_embedding(
+                    self.tokenizer, surplus.start, int(text.ids(np.arange(len(text))).max(initial=0))
+                )
 
     @property
     def manifest(self) -> Manifest:

@@ -168,6 +168,8 @@ def scaled_config(
     )
     values = ({**whole, GLOBAL: parameters} if GLOBAL in whole else parameters, target, original)
     scaled = with_positions(base, dict(zip(_POSITION_KEYS, values, strict=True)))
+    if getattr(text := text_config(scaled), "head_dim", 0) is None:  # Mixtral's. transformers' scalings need a number
+        text.head_dim = text.hidden_size // text.num_attention_heads
     if window_of(scaled) != target:
         setattr(text_config(scaled), USABLE_WINDOW, target)
     return scaled

@@ -11,6 +11,7 @@ from longctx.config.stage import Stage
 from longctx.data.questions import read_questions
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
+from longctx.model.source import ADAPTER, ModelSource
 from longctx.runner.request import Request
 from longctx.store.folder import BEST_SO_FAR, CHECKPOINT, COMPARISON, MANIFEST, METRICS, SEARCH, RunFolder
 from longctx.store.outcome import resolve_checkpoint
@@ -20,11 +21,19 @@ from longctx.store.verdict import VERDICT
 _MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer.json", "tokenizer.model")
 
 
+def _model_files(source: str) -> list[Path]:
+    """With those of an adapter's base, if that is local too."""
+    paths = sorted(path for pattern in _MODEL_FILES for path in Path(source).glob(pattern))
+    if (settings := Path(source) / ADAPTER).exists() and (base := ModelSource.of(source).base):
+        paths += [settings, *(_model_files(base.name) if Path(base.name).resolve() != Path(source).resolve() else ())]
+    return paths
+
+
 def model_fingerprint(source: str | None, known: Mapping[str, str] | None = None) -> dict[str, str] | None:
     """The `content` of a local model. Its files are read again only if their `stamps` are not the `known` ones."""
     if not source or not Path(source).is_dir():
         return None
-    paths = sorted(path for pattern in _MODEL_FILES for path in Path(resolve_checkpoint(source)).glob(pattern))
+    paths = _model_files(resolve_checkpoint(source))
     stamps = files.digest([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
     if known and known["stamps"] == stamps:
         return dict(known)

@@ -1,8 +1,6 @@
 """A checkpoint: an immutable transformers folder plus `longctx.json`."""
 
 import functools
-import math
-import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -11,17 +9,19 @@ from typing import Any, Self
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from longctx import files
 from longctx.config.recipes import apply_overrides
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.data.stops import stop_tokens
 from longctx.errors import LongctxError
-from longctx.model import build, frozen
+from longctx.model import build, frozen, vocabulary
 from longctx.model.language import LanguageModel
+from longctx.model.source import ModelSource
 from longctx.rope import geometry as rope
 from longctx.rope.factors import RopeFactors
+from longctx.runtime import console
 from longctx.store.folder import MANIFEST
 from longctx.store.lineage import former_settings
 from longctx.store.side_files import copy_side_files
@@ -52,6 +52,11 @@ class Manifest:
         """The `data` table that it was made with, if longctx made it."""
         return apply_overrides(self.settings, former_settings(self.settings)).get("data", {})
 
+    @property
+    def portable(self) -> bool:
+        """A stock `yarn` or `linear` config gives its factors, or it has none."""
+        return self.factors is None or bool(self.factors.portable)
+
     @classmethod
     def read(cls, folder: Path) -> Self:
         record = files.read_record(folder / MANIFEST)
@@ -78,24 +83,6 @@ def _verify(folder: Path, manifest: Manifest) -> None:
         )
 
 
-def load_tokenizer(source: str) -> PreTrainedTokenizerBase:
-    with build.explained(f"load the tokenizer of {source}"):
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if not tokenizer.encode("text", add_special_tokens=False):  # with no files, some classes build an empty one
-        raise LongctxError(f"{source} has no tokenizer files.")
-    return tokenizer
-
-
-def load_config(source: str) -> PreTrainedConfig:
-    path = Path(source)
-    if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
-        raise LongctxError(f"No checkpoint at {source}.")
-    if path.is_dir() and not (path / "config.json").exists():
-        raise LongctxError(f"{source} is not a checkpoint or a run folder: it has no config.json.")
-    with build.explained(f"read the config of {source}" if path.exists() else f"find {source} here or on the hub"):
-        return AutoConfig.from_pretrained(source, trust_remote_code=False)
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     """A longctx checkpoint, or any transformers folder or hub id seen as one."""
@@ -111,19 +98,25 @@ class Checkpoint:
         if (folder / MANIFEST).exists():
             manifest = Manifest.read(folder)
             _verify(folder, manifest)
-            config = load_config(str(source))
+            config = ModelSource.of(str(source)).config
             return cls(
                 str(source),
                 rope.with_positions(config, manifest.base_positions) if manifest.factors else config,
                 manifest,
             )
-        config = load_config(str(source))
-        window = rope.window_of(config) or usual_window
-        return cls(str(source), config, Manifest("base", window, window))
+        stored = ModelSource.of(str(source))
+        if description := stored.describe():
+            console.say(description)
+        window = rope.window_of(stored.config) or usual_window
+        return cls(str(source), stored.config, Manifest("base", window, window))
+
+    @functools.cached_property
+    def stored(self) -> ModelSource:
+        return ModelSource.of(self.source)
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return load_tokenizer(self.source)
+        return self.stored.tokenizer()
 
     @property
     def digest(self) -> str:
@@ -137,17 +130,16 @@ class Checkpoint:
 
     def weights(self, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
         """The stock model on the CPU, without the factors."""
-        return build.load_model(self.source, self.config, dtype)
+        model = self.stored.load(self.config, dtype)
+        vocabulary.guard(model, self.tokenizer)
+        return model
 
     def load(self, settings: RuntimeSettings | None = None, two_sets: bool = False) -> LanguageModel:
         """For scoring and decoding: frozen, on this process's device, under the long factors as it would be served."""
         settings = settings or RuntimeSettings()
-        if len(self.tokenizer) > (rows := getattr(rope.text_config(self.config), "vocab_size", math.inf)):
-            raise LongctxError(
-                f"The tokenizer of {self.source} has {len(self.tokenizer):,} tokens, and the model has embeddings for "
-                f"{rows:,}. A run's first stage adds the missing ones."
-            )
-        model = frozen.load(self.source, self.config, settings)
+        vocabulary.require_embeddings(self.tokenizer, self.config)
+        model = frozen.load(self.stored, self.config, settings)
+        vocabulary.guard(model.model, self.tokenizer)
         if two_sets and self.manifest.short_factors is None:
             raise LongctxError(f"{self.source} has no short factor set. The recover stage makes one.")
         if self.manifest.factors:
