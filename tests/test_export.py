@@ -1,7 +1,8 @@
+import copy
 import json
+import os
 import re
-import shutil
-import subprocess
+import resource
 from dataclasses import replace
 
 import gguf
@@ -9,23 +10,24 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from packaging.version import Version
-from support import LAYERWISE, WINDOW, checkpoint_of, ours, prose, ramp, stock, tokens
-from test_chat import templated
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from safetensors.torch import load_file
+from support import LAYERWISE, WINDOW, checkpoint_of, ours, ramp, stock, tokens
+from test_families import UNLIKE
+from test_large import loaded_adapter
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import longctx
-from longctx.export import hf
+from longctx.export import adapter, hf, verify
 from longctx.export.hf import write_hf
-from longctx.model.spec import geometry_of
-from longctx.rope.portable import portable_factors
 
 CLOSE = {"atol": 3e-4, "rtol": 1e-3}
-needs_llama_cpp = pytest.mark.skipif(
-    not shutil.which("llama-perplexity"), reason="llama.cpp is not on PATH; conda-forge has a build of it"
-)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """An `hf` export without its check in a fresh process, which takes seconds."""
+    monkeypatch.setattr("longctx.api.export.verify", lambda *_: {1: 0.0})
 
 
 @pytest.fixture
@@ -37,20 +39,11 @@ def extended(tmp_path, tokenizer):
     return make
 
 
-def known_fault(family):
-    """Strict, so that the versions in the export's warning are checked from both sides."""
-    fixed_in = Version({"phi3": "5.20", "gemma3_text": "5.21"}.get(family, "0"))
-    faulty = Version(transformers.__version__) < fixed_in
-    return pytest.param(
-        family, marks=pytest.mark.xfail(faulty, reason=f"fixed in transformers {fixed_in}", strict=True)
-    )
-
-
-@pytest.mark.parametrize("family", [known_fault(family) for family in LAYERWISE])
+@pytest.mark.parametrize("family", LAYERWISE)
 @torch.no_grad()
 def test_stock_transformers_computes_the_same_cached_or_not(extended, tmp_path, family):
     base, folder = extended(family, **({"rotary_emb_base": 500.0} if family == "gpt_neox" else {"rope_theta": 500.0}))
-    write_hf(longctx.Checkpoint.open(folder), tmp_path / "hf", torch.float32, two_sets=False)
+    in_keys = write_hf(longctx.Checkpoint.open(folder), tmp_path / "hf", torch.float32, two_sets=False)
     model, reference, batch = AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), ours(base), tokens(WINDOW + 6)
     reference.install(ramp(base))
     expected = reference.logits(batch)
@@ -68,16 +61,13 @@ def test_stock_transformers_computes_the_same_cached_or_not(extended, tmp_path, 
 
     config = json.loads((tmp_path / "hf" / "config.json").read_text())
     scaling = config["rope_scaling"]
-    assert (config["rope_theta"], config["original_max_position_embeddings"], config["max_position_embeddings"]) == (
-        500,
-        32,
-        128,
-    )
-    assert scaling["short_factor"] == scaling["long_factor"] and "rope_parameters" not in config
-    if family == "phi3":
-        assert len(scaling) == 3
-    else:
-        assert scaling["attention_factor"] == scaling["short_mscale"] == scaling["long_mscale"] == 1.2
+    assert config["rope_theta"] == 500 and "rope_parameters" not in config
+    assert scaling["short_factor"] == scaling["long_factor"]
+    # No engine meets a switch between sets, and one that reads no key for the scale derives 1.
+    assert config["original_max_position_embeddings"] == config["max_position_embeddings"] == 128
+    scales = {scaling.get(key, 1) for key in ("attention_factor", "short_mscale", "long_mscale")}
+    assert (scales, in_keys) == (({1.2}, True) if family == "gpt_neox" else ({1}, False))
+    assert family != "phi3" or len(scaling) == 3
 
 
 def test_the_card_has_the_lineage_and_the_serving_command(cli, finished, tmp_path):
@@ -90,8 +80,8 @@ def test_the_card_has_the_lineage_and_the_serving_command(cli, finished, tmp_pat
     assert "already exists" in cli("export", "--ckpt", finished, "--out", tmp_path / "my model").err
 
 
-def test_an_engines_fault_with_the_family_is_told_and_on_the_card(cli, extended, tmp_path):
-    done = cli("export", "--ckpt", extended("phi3")[1], "--out", tmp_path / "hf")
+def test_an_engines_fault_with_the_family_is_told_and_on_the_card(cli, extended, tmp_path, unchecked):
+    done = cli("export", "--ckpt", extended("phi3")[1], "--out", tmp_path / "hf", "--two-sets")
     assert done.code == 0 and "transformers 5.20 or later" in done.out
     assert "transformers 5.20 or later" in (tmp_path / "hf" / "README.md").read_text()
 
@@ -101,6 +91,73 @@ def test_an_export_that_computes_something_else_is_not_kept(cli, extended, tmp_p
     monkeypatch.setattr(hf, "_portable_rope", lambda config: real(config) | {"rope_scaling": None})
     done = cli("export", "--ckpt", extended()[1], "--out", tmp_path / "hf")
     assert done.code == 2 and "was not kept" in done.err and [path.name for path in tmp_path.iterdir()] == ["ckpt"]
+
+
+def test_the_default_precision_is_the_checkpoints_own_and_its_check_copies_no_model(tmp_path, tokenizer, monkeypatch):
+    base = stock().to(torch.bfloat16)
+    folder = checkpoint_of(tmp_path / "ckpt", base, tokenizer, ramp(base))
+    reference = verify._reference(longctx.Checkpoint.open(folder), torch.bfloat16, False)
+    assert {(p.dtype, p.device.type) for p in reference.parameters() if p.ndim > 1} == {(torch.bfloat16, "cpu")}
+    monkeypatch.setattr("longctx.runtime.devices.device", lambda: torch.device("meta"))  # a device that holds nothing
+    assert max(longctx.export_checkpoint(folder, tmp_path / "hf")["differences"].values()) < 0.02
+    assert {tensor.dtype for tensor in load_file(tmp_path / "hf/model.safetensors").values()} == {torch.bfloat16}
+    assert AutoConfig.from_pretrained(tmp_path / "hf").dtype == torch.bfloat16
+    for dtype, stored in (("auto", "BF16"), ("float32", "F32")):
+        longctx.export_checkpoint(folder, tmp_path / dtype, "gguf", dtype=dtype)
+        assert {each.tensor_type.name for each in gguf.GGUFReader(tmp_path / dtype).tensors} == {stored, "F32"}
+
+
+@pytest.mark.parametrize("format", ["hf", "adapter", "gguf", "ollama"])
+def test_a_full_disk_or_a_name_that_is_not_utf8_gets_one_message(distilled, tmp_path, format):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(longctx.LongctxError, match="not a UTF-8 name"):
+        longctx.export_checkpoint(distilled, tmp_path / os.fsdecode(b"caf\xe9"), format)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))  # writes fail as they do on a full disk
+    try:
+        with pytest.raises(longctx.LongctxError, match=r"Cannot write .*out: "):
+            longctx.export_checkpoint(distilled, tmp_path / "out", format)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("family", "changes"), [("glm4", {"head_dim": 16}), ("deepseek_v3", UNLIKE["deepseek_v3"][1])])
+def test_where_vllm_takes_no_free_factors_the_plan_and_the_export_ask_for_portable(
+    cli, extended, tmp_path, unchecked, family, changes
+):
+    base, folder = extended(family, **{"num_key_value_heads": 2} | changes)
+    base.config.save_pretrained(tmp_path / "base")
+    plan, advice = ["plan", "--model", tmp_path / "base", "--target", 128, "--recipe=adopt"], "run with --portable"
+    assert advice in cli(*plan).out and advice not in cli(*plan, "--portable").out
+    said = cli("export", "--ckpt", folder, "--out", tmp_path / "hf").out
+    for text in (said, (tmp_path / "hf/README.md").read_text()):
+        assert advice in text and "vllm serve" not in text and "MLX-LM ignores it" in text
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt_neox", "llama"])
+@torch.no_grad()
+def test_an_adapter_holds_changed_biases_and_opens_as_a_model(tmp_path, tokenizer, family):
+    base, batch = stock(family), tokens(100)
+    source, trained = checkpoint_of(tmp_path / "base", base, tokenizer), copy.deepcopy(base)
+    for name, parameter in trained.named_parameters():
+        parameter += (
+            0.1 * torch.randn_like(parameter) * bool(re.search(r"\.0\..*\.([qko]_proj|query_key_value)\.", name))
+        )
+    result = longctx.Checkpoint.open(checkpoint_of(tmp_path / "ckpt", trained, tokenizer, ramp(base)))
+    adapter.write_adapter(result, longctx.Checkpoint.open(source), tmp_path / "out", torch.float32)
+    expected = result.load().logits(batch)
+    assert_close(loaded_adapter(source, tmp_path / "out")(batch.ids).logits, expected, atol=2e-3, rtol=0)
+    assert_close(longctx.Checkpoint.open(tmp_path / "out").load().logits(batch), expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("change", ["none", "deleted", "retrained"])
+def test_an_adapter_names_the_original_base_only_while_that_has_the_same_weights(tmp_path, tokenizer, change):
+    own, model = longctx.Checkpoint.open(checkpoint_of(tmp_path / "own", stock(), tokenizer)), stock()
+    model.model.norm.weight.data += change == "retrained"
+    if change != "deleted":
+        checkpoint_of(tmp_path / "base", model, tokenizer)
+    found = adapter.public_base(own, str(tmp_path / "base"))
+    assert (found and found.source) == (str(tmp_path / "base") if change == "none" else None)
 
 
 def test_a_start_token_threshold_is_refused_or_dropped_at_a_measured_cost(cli, tmp_path, tokenizer, books):
@@ -121,8 +178,8 @@ def test_a_gguf_carries_the_factors_and_the_scale(extended, tmp_path, dtype):
     longctx.export_checkpoint(folder, tmp_path / "m.gguf", "gguf", dtype=dtype)
     stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
     np.testing.assert_allclose(stored["rope_freqs.weight"], ramp(base).factors, rtol=1e-6)
-    keys = base.model.layers[0].self_attn.k_proj.weight.detach().numpy()
-    np.testing.assert_allclose(stored["blk.0.attn_k.weight"][:4], 1.2 * keys[[0, 8, 1, 9]], rtol=0.01, atol=1e-4)
+    queries = base.model.layers[0].self_attn.q_proj.weight.detach().numpy()
+    np.testing.assert_allclose(stored["blk.0.attn_q.weight"][:4], 1.44 * queries[[0, 8, 1, 9]], rtol=0.01, atol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "advice"), [("qwen2", "--portable"), ("gpt_neox", "--format hf export")])
@@ -147,96 +204,3 @@ def test_what_the_base_had_reaches_the_export_after_surgery(cli, recipe, books, 
     settings = transformers.GenerationConfig.from_pretrained(tmp_path / "hf")
     assert (settings.temperature, settings.max_length, settings.eos_token_id) == (0.6, 384, [0, 7])
     assert {"LICENSE", "preprocessor_config.json", "merges.txt"} < {path.name for path in (tmp_path / "hf").iterdir()}
-
-
-def test_the_token_that_ends_a_turn_stops_every_format(tmp_path, tokenizer):
-    tokenizer, base = templated(tokenizer), stock(vocab_size=403)
-    folder, shut = (
-        checkpoint_of(tmp_path / "ckpt", base, tokenizer, ramp(base)),
-        tokenizer.convert_tokens_to_ids("<|shut|>"),
-    )
-    (folder / "longctx.json").unlink()
-    (folder / "generation_config.json").unlink()
-    write_hf(longctx.Checkpoint.open(folder), tmp_path / "hf", torch.float32, two_sets=False)
-    assert shut in transformers.GenerationConfig.from_pretrained(tmp_path / "hf").eos_token_id
-    longctx.export_checkpoint(folder, tmp_path / "ollama", "ollama")
-    assert gguf.GGUFReader(tmp_path / "ollama/model.gguf").fields["tokenizer.ggml.eot_token_id"].contents() == shut
-    lines = (tmp_path / "ollama/Modelfile").read_text().splitlines()
-    assert lines[:3] == ["FROM ./model.gguf", "PARAMETER num_ctx 128", 'PARAMETER stop "<|shut|>"']
-    assert r'{{ if $last }}{{ "<|shut|>\n<|open|>assistant\n" }}' in lines[-1]
-
-
-def trained_tokenizer(style):
-    """Each way of splitting text that the GGUF export accepts."""
-    bpe, special = Tokenizer(models.BPE(byte_fallback=style == "sentencepiece")), ["</s>", "<s>", "<unk>"]
-    alphabet, byte_level = (
-        pre_tokenizers.ByteLevel.alphabet(),
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=style != "llama3"),
-    )
-    if style == "sentencepiece":
-        bpe.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-        alphabet, special = [], special + [f"<0x{byte:02X}>" for byte in range(256)]
-    elif style == "llama3":
-        pattern = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-        pattern += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        bpe.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), byte_level])
-    else:
-        bpe.pre_tokenizer = byte_level
-    trainer = trainers.BpeTrainer(
-        vocab_size=340, special_tokens=special, initial_alphabet=alphabet, show_progress=False
-    )
-    bpe.train_from_iterator(prose(0, 3000).splitlines(), trainer)
-    rules = json.loads(bpe.to_str())
-    rules["added_tokens"] = rules["added_tokens"][:3]
-    return PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(json.dumps(rules)), eos_token="</s>", bos_token="<s>", unk_token="<unk>"
-    )
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize(
-    ("family", "style"),
-    [
-        *(("llama", style) for style in ("digits", "gpt2", "llama3", "sentencepiece")),
-        *((family, "gpt2") for family in ("mistral", "phi3", "qwen2", "qwen3", "gemma3_text")),
-    ],
-)
-@torch.no_grad()
-def test_llama_cpp_gives_the_same_perplexity_beyond_the_original_window(tmp_path, tokenizer, family, style):
-    sizes = {"hidden_size": 128, "head_dim": 64, "max_position_embeddings": 64, "initializer_range": 0.1}
-    sizes |= {"original_max_position_embeddings": 64} if family == "phi3" else {}
-    base = stock(
-        family, **sizes | ({"query_pre_attn_scalar": 32, "initializer_range": 0.2} if "gemma" in family else {})
-    )
-    free = family in ("llama", "mistral", "phi3")
-    factors = ramp(base) if free else portable_factors(geometry_of(base.config), 6.0, 48, 1.3)
-    folder = checkpoint_of(
-        tmp_path / "ckpt", base, tokenizer if style == "digits" else trained_tokenizer(style), factors
-    )
-    tokenizer, text = longctx.Checkpoint.open(folder).tokenizer, "In 18510, " + prose(5, 900).strip()
-    longctx.export_checkpoint(folder, tmp_path / "m.gguf", "gguf")
-    (tmp_path / "text.txt").write_text(text)
-    command = [
-        "llama-perplexity",
-        "-m",
-        tmp_path / "m.gguf",
-        "-f",
-        tmp_path / "text.txt",
-        "-c",
-        "256",
-        "-b",
-        "256",
-        "--chunks",
-        "2",
-    ]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
-    theirs, ids = (
-        float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1]),
-        torch.tensor(tokenizer.encode(text)[:512]).view(2, 256),
-    )
-
-    def second_half(model):
-        return torch.nn.functional.cross_entropy(model(ids).logits[:, 128:-1].mT, ids[:, 129:]).exp().item()
-
-    assert theirs == pytest.approx(second_half(AutoModelForCausalLM.from_pretrained(folder)), rel=0.005)
-    assert theirs != pytest.approx(second_half(base), rel=0.005)

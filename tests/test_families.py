@@ -24,7 +24,7 @@ SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_atten
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": WINDOW // 2}
 UNLIKE = {
-    "mixtral": ("layers", EXPERTS),
+    "mixtral": ("layers", EXPERTS | {"head_dim": None}),
     "qwen3_moe": ("layers", HEADS | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}),
     "olmo2": ("layers", {}),
     "olmo3": ("layers", SLIDING),
@@ -187,9 +187,9 @@ def test_a_portable_search_states_its_cost_and_exports_a_stock_yarn_config(cli, 
     write_hf(result, tmp_path / "hf", torch.float32, two_sets=False)
     scaling = json.loads((tmp_path / "hf/config.json").read_text())["rope_scaling"]
     assert scaling["rope_type"] == "yarn" and scaling["factor"] * scaling["original_max_position_embeddings"] >= 128
-    assert scaling["attn_factor"] * (1 + 0.1 * math.log(scaling["factor"])) == pytest.approx(
-        scaling["attention_factor"]
-    )
+    assert scaling["attention_factor"] == pytest.approx(
+        1 + 0.1 * math.log(scaling["factor"]), rel=1e-4
+    )  # as engines derive it
     assert_close(
         AutoModelForCausalLM.from_pretrained(tmp_path / "hf")(batch.ids).logits,
         result.load().logits(batch),

@@ -10,18 +10,18 @@ from longctx import files
 from longctx.api.measure import base_of
 from longctx.config.recipes import Data, data_table
 from longctx.config.sections.data import DataSettings
-from longctx.config.sections.model import ModelSettings
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
-from longctx.export import adapter, gguf_families, ollama
-from longctx.export.card import ENGINE_FAULTS, model_card, two_sets_behaviour
+from longctx.export import adapter, engines, ollama
+from longctx.export.card import model_card
 from longctx.export.gguf_model import write_gguf
 from longctx.export.hf import write_hf
 from longctx.export.verify import verify
+from longctx.model import build, vocabulary
+from longctx.model.source import LEFT_OUT
 from longctx.model.spec import geometry_of
 from longctx.rope.exchange import to_csv
-from longctx.rope.geometry import text_config
 from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.outcome import resolve_checkpoint
@@ -50,12 +50,43 @@ def _without_start_tokens(checkpoint: Checkpoint, data: Data) -> tuple[Checkpoin
     return replace(checkpoint, manifest=replace(manifest, factors=dropped)), note
 
 
-def _adapted(checkpoint: Checkpoint) -> tuple[Checkpoint, str]:
-    """The base that an adapter goes on, and its name: the adopted model's, unless the first stage changed that."""
-    base = base_of(checkpoint, None)
-    model = ModelSettings(**checkpoint.manifest.settings.get("model", {}))
-    changed = model.pretrains or model.drop_layers or model.kv_heads or model.tokenizer
-    return base, base.source if changed else model.source or base.source
+def _as_hf(
+    checkpoint: Checkpoint, partial: Path, out: Path, dtype: torch.dtype, two_sets: bool, notes: list[str]
+) -> dict[int, float]:
+    """Add to the `notes`, and return the differences from stock transformers."""
+    manifest, config = checkpoint.manifest, checkpoint.config
+    notes += engines.faults(config, two_sets) if manifest.factors else []
+    notes += [engines.SCALE_IN_KEYS] * write_hf(checkpoint, partial, dtype, two_sets)
+    console.say("Checking the export with stock transformers in a fresh process")
+    gaps = verify(checkpoint, partial, dtype, two_sets)
+    (partial / "README.md").write_text(model_card(out.resolve().name, checkpoint, two_sets, notes), "utf-8")
+    lengths = ", ".join(f"{length:,}" for length in gaps)
+    notes.append(f"Stock transformers agrees at {lengths} tokens, to {max(gaps.values()):.1g} nats or better.")
+    notes += engines.two_sets_behaviour(manifest.base_window) if two_sets else []
+    serve = f"Serve it with: vllm serve {files.shell_word(out)} --max-model-len {manifest.window}"
+    notes.append(engines.vllm_refusal(config, manifest.portable) or serve)
+    return gaps
+
+
+def _as_adapter(checkpoint: Checkpoint, partial: Path, out: Path, dtype: torch.dtype) -> list[str]:
+    own = base_of(checkpoint, None)
+    base = adapter.public_base(own, checkpoint.manifest.settings.get("model", {}).get("source"))
+    notes = [] if base else ["No other model has the weights that the run began with, so its own copy is the base."]
+    base = base or replace(own, source=str(Path(own.source).resolve()) if own.manifest.files else own.source)
+    if not base.stored.is_plain:
+        raise LongctxError(
+            f"An adapter would not load on {base.source}. Export from the run folder, or use --format hf."
+        )
+    notes += [engines.SCALE_IN_KEYS] * adapter.write_adapter(checkpoint, base, partial, dtype)
+    return [*notes, adapter.usage(base, out)]
+
+
+def _left_out(checkpoint: Checkpoint) -> list[str]:
+    config = checkpoint.config if checkpoint.manifest.files else checkpoint.weights().config
+    names = ", ".join(getattr(config, LEFT_OUT, ()))
+    return [f"The export leaves out these tensors of the base, which transformers does not load: {names}."] * bool(
+        names
+    )
 
 
 def export_checkpoint(
@@ -64,18 +95,20 @@ def export_checkpoint(
     format: str = "hf",
     *,
     two_sets: bool = False,
-    dtype: str = "float32",
+    dtype: str = "auto",
     drop_start_tokens: bool = False,
     data: Data = None,
 ) -> dict[str, Any]:
     """Write `out` as `hf`, `gguf`, `ollama`, `adapter` or `csv`. It appears only when whole and, for `hf`, checked."""
-    for flag, value, allowed in (("--format", format, _FORMATS), ("--dtype", dtype, _DTYPES)):
+    for flag, value, allowed in (("--format", format, _FORMATS), ("--dtype", dtype, ("auto", *_DTYPES))):
         if value not in allowed:
             raise LongctxError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")
     path = files.user_path(out).resolve()
     files.refuse_occupied(path)
+    if format != "csv" and str(path).encode(errors="replace").decode() != str(path):
+        raise LongctxError(f"{str(path)!a} is not a UTF-8 name, and model loaders open no other. Choose another --out.")
     checkpoint = Checkpoint.open(resolve_checkpoint(ckpt))
-    manifest, notes, gaps = checkpoint.manifest, [], {}
+    manifest, notes, gaps = checkpoint.manifest, list[str](), dict[int, float]()
     if two_sets and (format != "hf" or manifest.short_factors is None):
         raise LongctxError(
             "--two-sets needs --format hf and a checkpoint with a short set, which the recover stage makes."
@@ -89,32 +122,24 @@ def export_checkpoint(
         checkpoint, note = _without_start_tokens(checkpoint, data)
         notes.append(note)
 
-    with files.atomic(path) as partial:
+    given, held = files.user_path(out), _DTYPES.get(dtype) or checkpoint.config.dtype or checkpoint.weights().dtype
+    if format != "csv":
+        vocabulary.require_embeddings(checkpoint.tokenizer, checkpoint.config)
+    if format in ("hf", "gguf", "ollama"):
+        notes += _left_out(checkpoint)
+    with files.atomic(path) as partial, build.explained(f"write {out}"):
         if format == "hf":
-            if manifest.factors and (fault := ENGINE_FAULTS.get(text_config(checkpoint.config).model_type)):
-                notes.append(fault)
-            write_hf(checkpoint, partial, _DTYPES[dtype], two_sets)
-            console.say("Checking the export with stock transformers in a fresh process")
-            gaps = verify(checkpoint, partial, _DTYPES[dtype], two_sets)
-            portable = manifest.factors is None or bool(manifest.factors.portable)
-            no_gguf = gguf_families.refusal(checkpoint.config, manifest.window, portable)
-            (partial / "README.md").write_text(model_card(path.name, checkpoint, two_sets, notes, no_gguf), "utf-8")
-            lengths = ", ".join(f"{length:,}" for length in gaps)
-            notes.append(f"Stock transformers agrees at {lengths} tokens, to {max(gaps.values()):.1g} nats or better.")
-            notes += two_sets_behaviour(manifest.base_window) if two_sets else []
-            notes.append(f"Serve it with: vllm serve {files.shell_word(out)} --max-model-len {manifest.window}")
+            gaps = _as_hf(checkpoint, partial, given, held, two_sets, notes)
         elif format == "gguf":
-            write_gguf(checkpoint, partial, path.stem, _DTYPES[dtype])
+            notes += write_gguf(checkpoint, partial, path.stem, held)
             notes.append(f"Serve it with: llama-server -m {files.shell_word(out)} -c {manifest.window}")
         elif format == "ollama":
             partial.mkdir()
-            (partial / "Modelfile").write_text(ollama.modelfile(checkpoint.tokenizer, manifest.window), "utf-8")
-            write_gguf(checkpoint, partial / ollama.GGUF, path.name, _DTYPES[dtype])
+            notes += ollama.write_modelfile(checkpoint.tokenizer, manifest.window, partial / "Modelfile")
+            notes += write_gguf(checkpoint, partial / ollama.GGUF, path.name, held)
             notes.append(f"Add it with: ollama create NAME -f {files.shell_word(Path(out) / 'Modelfile')}")
         elif format == "adapter":
-            base, name = _adapted(checkpoint)
-            adapter.write_adapter(checkpoint, base, name, partial, _DTYPES[dtype])
-            notes.append(adapter.USAGE.format(base=name, out=str(files.user_path(out))))
+            notes += _as_adapter(checkpoint, partial, given, held)
         else:
             geometry = geometry_of(checkpoint.config)
             if manifest.factors is None:

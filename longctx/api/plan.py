@@ -8,7 +8,7 @@ from longctx.config import recipes, tables
 from longctx.config.recipes import Overrides, Targets
 from longctx.config.stage import stages_of
 from longctx.errors import LongctxError, Unsuited
-from longctx.export.gguf_families import outlook
+from longctx.export.engines import outlook
 from longctx.model import build, surgery
 from longctx.model.spec import ModelSpec, geometry_of
 from longctx.phases import distilling

@@ -150,7 +150,7 @@ def export(
     two_sets: Annotated[
         bool, Option("--two-sets", help="Keep the short factors too. Engines differ in using them.")
     ] = False,
-    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    dtype: Annotated[str, Option(help="float32, bfloat16, float16, or auto: the checkpoint's own.")] = "auto",
     drop_start_tokens: Annotated[
         bool, Option("--drop-start-tokens", help="Drop a start-token threshold, and measure the cost on --data.")
     ] = False,

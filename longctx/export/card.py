@@ -13,21 +13,13 @@ from huggingface_hub import ModelCardData
 from longctx.config import tables
 from longctx.config.sections.data import DataSettings
 from longctx.data.hub import PG19
+from longctx.export import engines, gguf_families
 from longctx.store.checkpoint import Checkpoint, Manifest
 from longctx.store.figures import HEADER
 from longctx.store.folder import RunFolder
 from longctx.store.side_files import licence_of
 from longctx.store.verdict import Verdict
 
-ENGINE_FAULTS = {
-    "gpt_neox": "vLLM 0.33 runs GPT-NeoX on its transformers backend. Some earlier versions ran it without its RoPE "
-    "scaling, so check a served model with longctx eval passkey --endpoint.",
-    "phi3": "Generate with transformers 5.20 or later. In 5.17 to 5.19, Phi-3 silently loses its context when "
-    "cached generation crosses the original window.",
-    "gemma3_text": "Generate with transformers 5.21 or later. In 5.17 to 5.20, Gemma 3 raises UnboundLocalError on its "
-    "second pass beyond the original window.",
-}
-"""Faults that an engine has with any `longrope` model of a family."""
 _FLAGS = {
     "model.source": "--model",
     "data.source": "--data",
@@ -43,15 +35,6 @@ _OUTCOMES = {
     "failed": "**It failed its gate.**",
     "failed, accepted": "**It failed its gate**, and that was accepted.",
 }
-
-
-def two_sets_behaviour(original: int) -> list[str]:
-    return [
-        f"transformers uses the short set while a sequence has at most {original:,} tokens and the long set after. "
-        "In most families, cached generation that crosses that length goes wrong: the cached keys keep the short set.",
-        f"vLLM uses the long set for every request when --max-model-len is above {original:,}, else the short set.",
-        "llama.cpp also picks one set from the configured context, and its converter drops both for Llama models.",
-    ]
 
 
 def _code(text: str) -> str:
@@ -129,7 +112,7 @@ def _made_with(checkpoint: Checkpoint) -> list[str]:
     return lines
 
 
-def model_card(name: str, checkpoint: Checkpoint, two_sets: bool, notes: Sequence[str], no_gguf: str | None) -> str:
+def model_card(name: str, checkpoint: Checkpoint, two_sets: bool, notes: Sequence[str]) -> str:
     manifest, verdict = checkpoint.manifest, checkpoint.verdict
     window, path = manifest.window, shlex.quote(name)
     outcome = "It has not been gated." if verdict is None else _OUTCOMES[verdict.outcome]
@@ -148,7 +131,7 @@ def model_card(name: str, checkpoint: Checkpoint, two_sets: bool, notes: Sequenc
         after, base = verdict.perplexity["after_long"], verdict.perplexity["base"]
         limits.append(f"Short-input perplexity is {after:.4g} under the long factors; the base's is {base:.4g}.")
     if two_sets:
-        limits += two_sets_behaviour(manifest.base_window)
+        limits += engines.two_sets_behaviour(manifest.base_window)
     elif manifest.factors:
         limits.append("One factor set and one attention scale apply at every length, short inputs included.")
     lines = [
@@ -165,10 +148,11 @@ def model_card(name: str, checkpoint: Checkpoint, two_sets: bool, notes: Sequenc
         "\n## Serving\n",
         "From the folder that holds this one:\n",
         f"    model = transformers.AutoModelForCausalLM.from_pretrained({name!r})\n",
-        "vLLM stops at the original window unless it is given the length:\n",
-        f"    vllm serve {path} --max-model-len {window}\n",
-        "The notes on vLLM were read from the source of 0.33, which needs transformers below 5.21.\n",
-        no_gguf
+        engines.vllm_refusal(checkpoint.config, manifest.portable)
+        or f"    vllm serve {path} --max-model-len {window}\n\n"
+        "The notes on vLLM were read from the source of 0.33, which needs transformers below 5.21.",
+        "",
+        gguf_families.refusal(checkpoint.config, window, manifest.portable)
         or "For llama.cpp or Ollama, export the run itself with `longctx export --format gguf` or `--format ollama`. "
         "llama.cpp's own converter may drop the factors from this folder.\n",
     ]

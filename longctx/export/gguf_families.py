@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 from longctx.model.spec import ModelSpec
 from longctx.rope.geometry import GLOBAL, rescaled_parameters, text_config
 
-_OTHERWISE = "transformers and vLLM run its --format hf export."
+_OTHERWISE = "Use its --format hf export."
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,6 @@ def refusal(config: PreTrainedConfig, window: int, portable: bool) -> str | None
     if not portable:
         return (
             f"llama.cpp takes no free factors for {config.model_type}, so a GGUF needs a search or run with "
-            f"--portable. Without that, {_OTHERWISE}"
+            "--portable. Without that, use its --format hf export."
         )
     return None
-
-
-def outlook(config: PreTrainedConfig, window: int, portable: bool) -> str:
-    """For a plan, or a model card."""
-    return refusal(config, window, portable) or "It can be exported as GGUF, for llama.cpp and Ollama."

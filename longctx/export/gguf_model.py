@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from longctx.errors import LongctxError
 from longctx.export.gguf_families import family_of, refusal
 from longctx.export.gguf_vocabulary import add_vocabulary
+from longctx.export.scale import folded
 from longctx.model.build import decoder_of
-from longctx.model.spec import ModelSpec, geometry_of
+from longctx.model.spec import geometry_of
 from longctx.rope.factors import RopeFactors
 from longctx.rope.geometry import GLOBAL, Geometry, rescaled_parameters, text_config
 from longctx.rope.portable import yarn_scale
@@ -67,34 +69,29 @@ def _add_rope(writer: Any, gguf: Any, config: Any, geometry: Geometry, factors: 
     return 1.0
 
 
-def _tensors(checkpoint: Checkpoint, arch: str, pairs: int, scale: float) -> Iterator[tuple[str, Tensor]]:
-    """In fp32, one at a time. The attention `scale` goes into the queries and keys, or the norms that follow them."""
-    model, config = checkpoint.weights(), text_config(checkpoint.config)
-    decoder, head = decoder_of(model), model.get_output_embeddings().weight
-    heads, kinds = config.num_attention_heads, ModelSpec.of(config).kinds
+def _tensors(model: PreTrainedModel, arch: str, scale: float) -> Iterator[tuple[str, Tensor]]:
+    """In fp32, one at a time, with the attention `scale` folded in."""
+    config, decoder, head = text_config(model.config), decoder_of(model), model.get_output_embeddings().weight
+    heads = config.num_attention_heads
     if head is not decoder.get_input_embeddings().weight:
         yield "lm_head.weight", head.detach().float()
     for key, parameter in decoder.named_parameters():
-        tensor, module = parameter.detach().to(torch.float32, copy=True), key.split(".")[-2]
+        tensor, module = folded(config, key, parameter.detach().float(), scale), key.split(".")[-2]
         if arch == "gemma3" and "norm" in module:
-            tensor += 1
+            tensor = tensor + 1
         if arch == "llama" and module in ("q_proj", "k_proj"):
-            tensor = _interleaved(tensor, heads if module == "q_proj" else config.num_key_value_heads) * scale
-        elif arch == "phi3" and module == "qkv_proj":
-            tensor[: config.hidden_size].unflatten(0, (heads, -1))[:, : 2 * pairs] *= scale**2
+            tensor = _interleaved(tensor, heads if module == "q_proj" else config.num_key_value_heads)
         elif arch == "gemma3" and module == "q_norm":
             # llama.cpp takes the logits' scale from the head's width, but for the 27B model.
             assumed = config.hidden_size // heads if config.num_hidden_layers == 62 else config.head_dim
             tensor *= (assumed / config.query_pre_attn_scalar) ** 0.5
-            tensor *= scale**2 if kinds[int(key.split(".")[1])] == GLOBAL else 1
-        elif (arch, module) in (("qwen2", "q_proj"), ("qwen3", "q_norm")):
-            tensor *= scale**2
         yield f"model.{key}", tensor
 
 
-def write_gguf(checkpoint: Checkpoint, path: Path, name: str, dtype: torch.dtype) -> None:
+def write_gguf(checkpoint: Checkpoint, path: Path, name: str, dtype: torch.dtype) -> list[str]:
+    """Returns a note on each way in which llama.cpp will differ from transformers."""
     config, manifest = text_config(checkpoint.config), checkpoint.manifest
-    if reason := refusal(config, manifest.window, manifest.factors is None or bool(manifest.factors.portable)):
+    if reason := refusal(config, manifest.window, manifest.portable):
         raise LongctxError(reason)
     try:
         import gguf
@@ -103,15 +100,14 @@ def write_gguf(checkpoint: Checkpoint, path: Path, name: str, dtype: torch.dtype
     geometry, arch = geometry_of(config), family_of(config).architecture
     factors = manifest.factors or RopeFactors.identity(geometry.pairs)
     writer = gguf.GGUFWriter(path, arch, use_temp_file=True)
-    writer.add_name(name)
     _add_sizes(writer, config, geometry, manifest.window)
     types = gguf.LlamaFileType
     writer.add_file_type({torch.float32: types.ALL_F32, torch.float16: types.MOSTLY_F16}.get(dtype, types.MOSTLY_BF16))
-    add_vocabulary(writer, checkpoint.tokenizer, config.vocab_size)
+    notes = add_vocabulary(writer, checkpoint.tokenizer, config.vocab_size, name)
     scale = geometry.base_scale * factors.attention_scale / _add_rope(writer, gguf, config, geometry, factors)
     known = next(each for each, spelled in gguf.MODEL_ARCH_NAMES.items() if spelled == arch)
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
-    for key, tensor in _tensors(checkpoint, arch, geometry.pairs, scale):
+    for key, tensor in _tensors(checkpoint.weights(), arch, scale):
         stored_as = names.get_name(key, try_suffixes=(".weight", ".bias"))
         if tensor.ndim > 1 and dtype == torch.bfloat16:
             raw = tensor.to(dtype).view(torch.uint8).numpy()
@@ -122,3 +118,4 @@ def write_gguf(checkpoint: Checkpoint, path: Path, name: str, dtype: torch.dtype
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return notes + ["The GGUF holds the text model, and none of the other towers."] * (config is not checkpoint.config)

@@ -28,8 +28,16 @@ def write_weights(
     checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, change: Callable[[str, Tensor], Tensor]
 ) -> None:
     source = Path(checkpoint.source)
-    if not checkpoint.manifest.files:  # not longctx's own, so only transformers knows its layout
-        checkpoint.weights(dtype).save_pretrained(folder)
+
+    def converted(name: str, tensor: Tensor) -> Tensor:
+        """At its own precision a model keeps each tensor's type, as some hold their router in fp32."""
+        keeps = dtype == checkpoint.config.dtype or not tensor.is_floating_point()
+        return change(name, tensor).to(tensor.dtype if keeps else dtype)
+
+    if not (checkpoint.manifest.files and checkpoint.stored.is_plain):  # only transformers knows its layout
+        model = checkpoint.weights(dtype)
+        weights = {name: change(name, tensor).to(tensor.dtype) for name, tensor in model.state_dict().items()}
+        model.save_pretrained(folder, state_dict=weights, max_shard_size=SHARD_BYTES)
         return
     shards, room, total = list[list[tuple[Path, str]]](), 0, 0
     for path, name, count in _stored(source):
@@ -43,11 +51,8 @@ def write_weights(
     places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else "model.safetensors"
-        tensors = ((name, change(name, _read(path, name))) for path, name in shard)
-        converted = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors}
-        save_file(converted, folder / file, {"format": "pt"})
-        places |= dict.fromkeys(converted, file)
-        del converted
+        save_file({name: converted(name, _read(path, name)) for path, name in shard}, folder / file, {"format": "pt"})
+        places |= {name: file for _, name in shard}
     if shards[1:]:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), "utf-8")

@@ -9,21 +9,21 @@ import torch
 import transformers
 
 
-def widen_layer_by_layer(model: torch.nn.Module, device: str) -> None:
-    """Compute in fp32 on `device`, with only the running layer there."""
-    stacks = [module for name, module in model.named_modules() if name.endswith("layers")]
-    waiting = {id(parameter): parameter.data for stack in stacks for parameter in stack.parameters()}
+def widen_layer_by_layer(model: torch.nn.Module) -> None:
+    """Compute in fp32, with a wide copy of only the running layer."""
+    layers = [layer for name, stack in model.named_modules() if name.endswith("layers") for layer in stack.children()]
+    stored = {id(parameter): parameter.data for module in layers for parameter in module.parameters()}
 
-    def move(module: torch.nn.Module, there: bool) -> None:
+    def convert(module: torch.nn.Module, wide: bool) -> None:
         for parameter in module.parameters():
-            parameter.data = waiting[id(parameter)].to(device, torch.float32) if there else waiting[id(parameter)]
+            parameter.data = stored[id(parameter)].float() if wide else stored[id(parameter)]
 
     for tensor in (*model.parameters(), *model.buffers()):
-        if id(tensor) not in waiting:
-            tensor.data = tensor.data.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
-    for layer in (layer for stack in stacks for layer in stack.children()):
-        layer.register_forward_pre_hook(lambda module, _: move(module, True))
-        layer.register_forward_hook(lambda module, *_: move(module, False))
+        if id(tensor) not in stored and tensor.is_floating_point():
+            tensor.data = tensor.data.float()
+    for module in layers:
+        module.register_forward_pre_hook(lambda module, _: convert(module, True))
+        module.register_forward_hook(lambda module, *_: convert(module, False))
 
 
 if __name__ == "__main__":
@@ -32,14 +32,15 @@ if __name__ == "__main__":
     model = (
         getattr(transformers, request["class"]).from_pretrained(folder, dtype="auto", trust_remote_code=False).eval()
     )
-    widen_layer_by_layer(model, request["device"])
+    widen_layer_by_layer(model)
     logits = []
-    for case in request["cases"]:
-        ids, positions, columns = (tensor.to(request["device"]) for tensor in case)
+    for ids, positions, columns in request["cases"]:
         with torch.no_grad():
             # Without a mask, a gap in the positions would be taken for the start of another document.
             inputs = {"attention_mask": torch.ones_like(ids), "position_ids": positions, "logits_to_keep": columns}
             found = model(input_ids=ids, use_cache=False, **inputs).logits
-            logits.append((found if found.shape[1] == len(columns) else found[:, columns]).cpu())
+            logits.append(found if found.shape[1] == len(columns) else found[:, columns])
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    torch.save({"logits": logits, "ids": tokenizer.encode(request["text"])}, exchange)
+    torch.save(
+        {"logits": logits, "ids": tokenizer.encode(request["text"]), "templates": tokenizer.chat_template}, exchange
+    )

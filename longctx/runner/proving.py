@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from longctx.config.stage import Stage
-from longctx.export.gguf_families import outlook
+from longctx.export.engines import outlook
 from longctx.phases.base import Base, check_extension
 from longctx.runner.request import Request
 from longctx.runtime import console
