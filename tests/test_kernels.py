@@ -2,17 +2,19 @@
 
 import functools
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import stock
+from support import ours, stock, tokens
 
 from longctx import kernels
-from longctx.batch import Batch
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.kernels import flash, jit, prefill, products, targets
-from longctx.model.language import LanguageModel
+from longctx.runtime import devices
 
 pytestmark = pytest.mark.skipif(not targets.available(), reason="the kernel needs AVX2")
 
@@ -152,11 +154,11 @@ def test_small_inputs_gradients_and_what_the_kernel_cannot_read_are_left_to_sdpa
 
 
 def test_frozen_layers_through_onednn_give_the_same_loss_and_gradients(monkeypatch):
-    batch, found = Batch.of(torch.arange(4, 100).view(2, 48)), []
+    batch, found = tokens(48, rows=2), []
     monkeypatch.setattr(products, "_FEWEST_WEIGHTS", 1)
     for onednn in (False, True):
         monkeypatch.setattr(products, "prefers_onednn", functools.partial(bool, onednn))
-        model = LanguageModel(stock(attention_bias=True).requires_grad_(False))
+        model = ours(stock(attention_bias=True).requires_grad_(False))
         attention = model.decoder.layers[0].self_attn
         trained = [attention.q_proj.weight.requires_grad_(), attention.v_proj.bias.requires_grad_()]
         loss = model(batch).loss
@@ -165,3 +167,24 @@ def test_frozen_layers_through_onednn_give_the_same_loss_and_gradients(monkeypat
         assert ("OneDnn" in keys.grad_fn.name()) == onednn
         keys.clamp_(max=1)  # as OLMo does
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 50])
+@torch.no_grad()
+def test_a_prefill_in_chunks_takes_the_kernel_unless_sdpa_is_set(monkeypatch, window):
+    monkeypatch.setattr(prefill, "_FEWEST_OPERATIONS", 0)
+    model, batch = stock("mistral", sliding_window=window, max_position_embeddings=256), tokens(200, rows=2)
+    for attention in ("auto", "sdpa"):
+        taken_over = ours(model, attention=attention, prefill_chunk=70)
+        with mock.patch.object(kernels, "attention", wraps=kernels.attention) as kernel:
+            torch.testing.assert_close(taken_over.logits(batch), model(batch.ids).logits, atol=1e-4, rtol=0)
+        assert kernel.call_count == (3 * model.config.num_hidden_layers if attention == "auto" else 0)
+
+
+def test_without_llvmlite_attention_falls_back_to_sdpa_and_says_what_that_costs(monkeypatch):
+    monkeypatch.setattr(devices, "on_gpu", lambda: False)
+    assert "kernel in prefill" in devices.check(RuntimeSettings())
+    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    monkeypatch.setattr(jit, "obstacle", jit.obstacle.__wrapped__)
+    assert re.search(r"SDPA \(llvmlite does not import; .* times as fast", devices.check(RuntimeSettings()))
+    assert not kernels.covers(*inputs(1, 4, 2, 600, 600))

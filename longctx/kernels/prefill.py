@@ -43,6 +43,13 @@ def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return queries >= _FEWEST_QUERIES and operations >= _FEWEST_OPERATIONS and targets.fastest() is not None
 
 
+def describe(bf16: bool) -> str:
+    """What runs attention on this CPU."""
+    if target := targets.fastest(bf16):
+        return f"longctx's {target.name} kernel in prefill, else SDPA"
+    return f"SDPA ({jit.obstacle() or 'the CPU has no AVX2'}; longctx's AVX2 kernel is about 1.3 times as fast)"
+
+
 @functools.cache
 def compiled(target: targets.Target, width: int, stored_in_bf16: bool) -> jit.Compiled:
     return jit.Compiled(flash.source(target, width, stored_in_bf16), flash.NAME, target.features)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from longctx import kernels
 from longctx.batch import Batch
 from longctx.model import flex
 from longctx.model.cache import KeyValues
@@ -82,6 +83,8 @@ class AttentionArgs:
     rotary: Any = None
     """Replaces the model's own rotary embedding."""
     flash: Callable[..., Tensor] | None = None
+    kernel: torch.dtype | None = None
+    """The precision that longctx's CPU kernel may multiply in. Unset leaves everything to SDPA."""
     cache: KeyValues | None = None
     keys_only: bool = False
     """Store the keys and values, and leave the layer by `KeysStored`."""
@@ -118,7 +121,7 @@ def attention(
     args = longctx or AttentionArgs(window=sliding_window)
     if query.is_cuda and torch.is_autocast_enabled("cuda"):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    elif torch.is_autocast_enabled("cpu"):  # even where bf16 products are fast, a CPU's bf16 attention is slow
+    elif torch.is_autocast_enabled("cpu"):  # SDPA is slow in bf16, and the kernel rounds as it reads
         query, key, value = (x.float() for x in (query, key, value))
     if args.attend is not None:
         output = args.attend(AttentionInputs(query, key, value, scaling, args.layer))
@@ -159,6 +162,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any)
         return _blocked(q, k, v, args, **options)
     if args.documents is not None:
         return _by_document(q, k, v, args, **options)
+    if args.kernel is not None and not options["dropout_p"] and kernels.covers(q, k, v):
+        return kernels.attention(q, k, v, True, options["scale"], window, bf16=args.kernel == torch.bfloat16)[0]
     if args.flash is not None:
         reach = (window - 1, 0) if window else (-1, -1)
         flipped = (x.transpose(1, 2) for x in (q, k, v))
@@ -174,15 +179,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any)
     return _past_and_present(q, k, v, options["scale"])
 
 
-def attend_with_totals(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-    """Attention, and the log of each query's softmax total. Only torch's private kernels give that."""
+def attend_with_totals(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, kernel: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    """Attention, and the log of each query's softmax total. Of torch's kernels, only private ones give that."""
+    if kernel is not None and kernels.covers(q, k, v):
+        return kernels.attention(q, k, v, causal, scale, bf16=kernel == torch.bfloat16)
     if not q.is_cuda:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, scale=scale)
     grouped = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
     if q.shape[-1] % 8 == 0 and torch.backends.cuda.can_use_flash_attention(grouped):
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=causal, scale=scale)[:2]
-    kernel, k, v = torch.ops.aten._scaled_dot_product_efficient_attention, _repeat_heads(q, k), _repeat_heads(q, v)
-    output, totals, *_ = kernel(q, k, v, None, True, is_causal=causal, scale=scale)
+    efficient, k, v = torch.ops.aten._scaled_dot_product_efficient_attention, _repeat_heads(q, k), _repeat_heads(q, v)
+    output, totals, *_ = efficient(q, k, v, None, True, is_causal=causal, scale=scale)
     return output, totals[..., : q.shape[2]]  # they come padded to a multiple of 32
 
 

@@ -139,11 +139,17 @@ class Backbone(nn.Module):
         finally:
             self._dtype, self._flash = usual, flash
 
+    @property
+    def kernel(self) -> torch.dtype | None:
+        """As `AttentionArgs.kernel`."""
+        return None if self.settings.attention == "sdpa" else self._dtype
+
     def attention_args(self, batch: Batch) -> AttentionArgs:
         args = AttentionArgs(
             skip_bias=SkipBias.of(batch),
             documents=batch.documents if batch.documents.any() else None,
             flash=self._flash,
+            kernel=self.kernel,
         )
         if (args.skip_bias and self.spec.path == "stock") or (args.documents is not None and self.stack is None):
             raise LongctxError(f"Weighted skips and document isolation do not work in {self.config.model_type} models.")

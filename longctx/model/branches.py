@@ -144,7 +144,7 @@ class Branches:
                 if cache.window:
                     found = _merged(found, _in_windows(query, cache, windows(cache.window), inputs.scale))
                 else:
-                    found = _merged(found, _in_stretches(query, cache, stretches, inputs.scale))
+                    found = _merged(found, _in_stretches(query, cache, stretches, inputs.scale, self.model.kernel))
         return found[0].reshape(rows, heads, tokens, -1).transpose(1, 2)
 
 
@@ -155,12 +155,16 @@ def _in_windows(q: Tensor, cache: KeyValues, windows: Sequence[tuple[int, Tensor
 
 
 def _in_stretches(
-    q: Tensor, cache: KeyValues, stretches: Sequence[tuple[slice, Tensor | None]], scale: float
+    q: Tensor,
+    cache: KeyValues,
+    stretches: Sequence[tuple[slice, Tensor | None]],
+    scale: float,
+    kernel: torch.dtype | None,
 ) -> Iterator[Partial]:
     """The fused kernel takes each stretch with all the queries, so there is no mask of queries by keys."""
     (k, v), queries = cache.contents_on(q.device), q.transpose(0, 1).flatten(1, 2)[None]
     for at, unseen in stretches:
-        found = attend_with_totals(queries, k[:, :, at], v[:, :, at], False, scale)
+        found = attend_with_totals(queries, k[:, :, at], v[:, :, at], False, scale, kernel)
         output, total = (x[0].unflatten(1, (len(q), -1)).transpose(0, 1) for x in found)
         if unseen is not None:
             total = total.unflatten(2, (-1, unseen.shape[1])).masked_fill(unseen[:, None, None], _UNSEEN).flatten(2)

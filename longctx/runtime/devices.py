@@ -20,6 +20,7 @@ import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState
 
+from longctx import kernels
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.errors import LongctxError, first_line
 from longctx.runtime import processes
@@ -122,6 +123,8 @@ def check(settings: RuntimeSettings) -> str:
         raise LongctxError("runtime.offload_activations needs runtime.checkpointing, which is set to false.")
     name = torch.cuda.get_device_name(device()) if on_gpu() else f"CPU, {torch.get_num_threads()} threads"
     attention = f"SDPA ({flash})" if isinstance(flash, str) else "flash-attn"
+    if settings.attention == "auto" and not on_gpu():
+        attention = kernels.describe(bf16=precision(settings) == "bf16")
     reason = f". No GPU is used: {why}" if (why := why_no_gpu()) else ""
     return f"{processes.count()} x {name}; {precision(settings)}; attention by {attention}{reason}"
 

@@ -16,7 +16,7 @@ class RuntimeSettings(Settings):
     ignore_plan: bool = False
     """Start a run although its plan does not fit the device, the host's memory or the disk."""
     attention: Literal["auto", "sdpa", "flash"] = "auto"
-    """`auto` takes flash-attn where it imports and the device is CUDA, else SDPA."""
+    """`auto` takes flash-attn where it imports on CUDA, longctx's own kernel for prefill on a CPU, and else SDPA."""
     compile: bool = False
     """Run each layer through `torch.compile` in training."""
     checkpointing: bool | None = None
