@@ -81,8 +81,8 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def refuse_odd_name(path: Path) -> None:
     """safetensors and tokenizers write only under a path that is UTF-8."""
-    if str(path.absolute()).encode(errors="ignore") != bytes(path.absolute()):
-        raise LongctxError(f"The path {path.absolute()} is not UTF-8, so no model can be saved there. Choose another.")
+    if str(path).encode(errors="ignore") != bytes(path):
+        raise LongctxError(f"The path {path} is not UTF-8, so no model can be saved there. Choose another.")
 
 
 def refuse_occupied(path: Path) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -250,3 +251,19 @@ def test_running_out_of_memory_ends_with_advice(cli, recipe, books, tmp_path, mo
     monkeypatch.setattr("longctx.train.next_token.accumulate", overflow)
     done = cli("run", "--recipe", recipe, "--data", books, "--run-dir", tmp_path / "run")
     assert done.code == 2 and "Out of memory" in done.err and "--set runtime.checkpointing=true" in done.err
+
+
+@pytest.mark.parametrize(
+    "change", [f"steps={10**20}", f"tokens={10**20}", "epochs=1e20", f"distil.sample_rows={10**9}"]
+)
+def test_a_count_that_no_run_could_reach_is_refused_at_once(cli, start, change):
+    refused = cli("run", *start, "--set", f"extend.train.{change}")
+    assert refused.code == 2 and change.partition("=")[0] in refused.err and refused.err.count("\n") == 1
+
+
+def test_a_folder_that_cannot_hold_a_model_is_refused_before_any_work(cli, start, tiny_base, tmp_path):
+    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    for command in (["export", "--ckpt", tiny_base, "--out"], ["run", *start[:-1]]):
+        sys.stderr.reconfigure(errors="backslashreplace")  # as Python's own is
+        refused = cli(*command, odd)
+        assert refused.code == 2 and "is not UTF-8" in refused.err and not list(odd.glob("*/*"))

@@ -57,6 +57,7 @@ def with_the_same_model(request: Request, remembered: Mapping[str, Any], folder:
 
 def refuse_foreign_files(folder: RunFolder, stages: Iterable[Stage]) -> None:
     """Whatever has a name that the run will write must be longctx's own."""
+    files.refuse_odd_name(folder.path)
     new = [folder.of(stage) for stage in stages if stage not in folder.started()]
     marks = {folder.path / name: b'"format_version"' for name in (COMPARISON, RESULT_CACHE) if not folder.remembered()}
     marks |= {each / name: b'"format_version"' for each in new for name in (VERDICT, SEARCH, BEST_SO_FAR)}

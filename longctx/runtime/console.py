@@ -87,7 +87,8 @@ def progress(label: str, total: float, done: float | None = 0) -> Iterator[Calla
         bar.update(task, completed=now_done, remark=remark)
         if not console.is_terminal and now - printed >= _LINE_EVERY_SECONDS and now_done > done:
             printed = now
-            left = timedelta(seconds=round(max(0, total - now_done) * (now - started) / (now_done - done)))
+            seconds = max(0, total - now_done) * (now - started) / (now_done - done)
+            left = timedelta(seconds=round(min(seconds, timedelta.max.total_seconds() / 2)))
             console.print(f"{label}: {min(1, now_done / total):.0%}, ETA {left}  {remark}")
 
     with bar if console.is_terminal else nullcontext():

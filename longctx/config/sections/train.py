@@ -26,7 +26,7 @@ class TrainSettings(WindowSettings):
     """The budget in optimizer steps. Give one of `steps`, `tokens` and `epochs`; with none it is 400 steps."""
     tokens: Count | None = None
     """The budget in tokens."""
-    epochs: Annotated[float, Field(gt=0)] | None = None
+    epochs: Annotated[float, Field(gt=0, le=10**9)] | None = None
     """The budget in passes over the training split."""
     batch_rows: Annotated[int, Field(gt=0, le=2**16, strict=True)] = 8
     """Windows a step, over all processes. One long window's place is filled by several shorter ones."""
