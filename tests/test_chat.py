@@ -189,9 +189,9 @@ def test_long_conversations_train_whole_and_lora_trains_the_token_that_ends_a_tu
     cli, tmp_path, tokenizer, books, monkeypatch, tied
 ):
     tokenizer = templated(tokenizer)
-    model = stock(vocab_size=403, max_position_embeddings=2048, tie_word_embeddings=tied)
+    model = stock(vocab_size=403, max_position_embeddings=256, tie_word_embeddings=tied)
     base = checkpoint_of(tmp_path / "base", model, tokenizer, ramp(model))
-    chats = [[ASK | {"content": prose(seed, words)}, ANSWER] for seed in range(10) for words in (3, 4800, 9000)]
+    chats = [[ASK | {"content": prose(seed, words)}, ANSWER] for seed in range(10) for words in (3, 600, 1200)]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
     seen, real = [], next_token.accumulate
     monkeypatch.setattr(next_token, "accumulate", lambda *given: seen.extend(given[2]) or real(*given))
@@ -200,11 +200,11 @@ def test_long_conversations_train_whole_and_lora_trains_the_token_that_ends_a_tu
     changes += ["finetune.gate.trials=1", "finetune.gate.min_accuracy=0"]
     flags = ["--model", base, "--data", books, "--run-dir", tmp_path / "run", *(f"--set={each}" for each in changes)]
     done = cli("run-stage", "finetune", *flags)
-    assert done.code == 0 and "Left out: 9 that are longer than the window of 8,192" in done.err
+    assert done.code == 0 and "Left out: 9 that are longer than the window of 1,024" in done.err
     texts = [tokenizer.decode(ids) for batch in seen for ids in batch.ids]
     whole = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats[1::3]]
     assert any(text.startswith(each) for text in texts for each in whole)
-    assert 6000 < max(batch.length for batch in seen if not batch.answer.any()) <= 8192
+    assert 700 < max(batch.length for batch in seen if not batch.answer.any()) <= 1024
     tuned = tmp_path / "run/finetune/checkpoint"
     moved = load_file(tuned / "model.safetensors")["model.embed_tokens.weight"] != model.model.embed_tokens.weight
     assert torch.nonzero(moved.any(1))[:, 0].tolist() == tokenizer.convert_tokens_to_ids(["<|open|>", "<|shut|>"])

@@ -66,13 +66,18 @@ def _until_the_user(tokenizer: PreTrainedTokenizerBase) -> str:
     return "".join(render(tokenizer, turns, "A chat turn").split(SLOT)[-2:-1])
 
 
+def last_closing(tokenizer: PreTrainedTokenizerBase) -> str:
+    """What follows the answer that ends a conversation."""
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": SLOT}]
+    return render(tokenizer, turns, "A chat turn").rpartition(SLOT)[2].strip()
+
+
 def turn_ender(tokenizer: PreTrainedTokenizerBase) -> str:
     """What ends an assistant's turn: the first added token after its words, or else all the text after them.
 
     Where a template closes no turn, as GLM-4's, it is the token that opens the user's next one.
     """
-    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": SLOT}]
-    closing = render(tokenizer, turns, "A chat turn").rpartition(SLOT)[2].strip()
+    closing = last_closing(tokenizer)
     after = closing or _until_the_user(tokenizer)
     added = [token for token in tokenizer.get_added_vocab() if token.strip() and token in after]
     return min(added, key=lambda token: (after.index(token), -len(token)), default=closing)

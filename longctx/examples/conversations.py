@@ -25,8 +25,8 @@ class Conversations:
     def __post_init__(self) -> None:
         if not self._scores.any():
             raise LongctxError(
-                f"No token of {self.corpus.name} is scored: no message has the assistant's role, under any usual name. "
-                "Call that role assistant."
+                f"No token of {self.corpus.name} is scored: no message has the assistant's role, under any usual name, "
+                "and any words. Call that role assistant, and give its words in content."
             )
         if not len(self.usable):
             raise LongctxError(

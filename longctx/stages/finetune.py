@@ -7,7 +7,7 @@ from typing import Any
 
 from longctx import files
 from longctx.data import survey
-from longctx.data.chat import turn_ender
+from longctx.data.chat import last_closing, turn_ender
 from longctx.data.corpus import Corpus
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
@@ -60,7 +60,9 @@ def check(ctx: StageContext, base: Base, window: int) -> None:
     console.say("\n".join(survey.lines(survey.listing(conversations(ctx)))))
     if mixture.whole:
         console.say(mixture.whole.describe())
-    if (ender := turn_ender(ctx.tokenizer)) not in ctx.tokenizer.get_added_vocab():
+    if not last_closing(ctx.tokenizer):
+        console.say("Warning: the template puts nothing after a last answer, so only earlier ones teach it to stop.")
+    elif (ender := turn_ender(ctx.tokenizer)) not in ctx.tokenizer.get_added_vocab():
         console.say(f"Warning: the template ends a turn with {ender!r}, which is no token, so no server stops on it.")
     gating.check(ctx, base, window)
 
