@@ -76,8 +76,8 @@ def test_a_stage_run_alone_has_its_own_plan_and_says_that_recover_is_still_to_ru
     assert "recover is still to run" in cli("export", "--ckpt", run, "--out", run.with_name("hf")).err
 
 
-def test_plan_prints_the_recipe_and_the_steps_that_run_takes(cli, flags, books, run):
-    plan = cli("plan", *(each for each in flags if each not in ("--data", books)), "--target", 1024, "--json").json
+def test_plan_prints_the_recipe_and_the_steps_that_run_takes(cli, flags, run):
+    plan = cli("plan", *flags, "--target", 1024, "--json").json
     assert plan["recipe"] == "distil" and plan["minutes"] <= 15
     assert plan["steps"] == {stage: len(rows(run, stage)) for stage in ("extend-1024", "recover")}
 

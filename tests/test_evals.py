@@ -12,6 +12,7 @@ from longctx.config.suites import load_suite
 from longctx.config.tables import bundled_names
 from longctx.evals import retrieval
 from longctx.evals.intervals import perplexity_interval, proportion_interval
+from longctx.evals.planting import sentence_start
 from longctx.evals.retrieval import Evaluator, Trial
 from longctx.examples.needles import Prompter
 
@@ -94,6 +95,25 @@ def test_depths_are_spread_evenly(tokenizer):
         prompt, task = evaluator.prompt(trial)
         text = tokenizer.decode(prompt)
         assert text.index(task.expected[0]) / len(text) == pytest.approx(trial.index / 4, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("sentence", "stop"),
+    [("春眠不觉晓", "。"), ("यह एक वाक्य है", "।"), ("هل هذه جملة", "؟"), ("Go", "!"), ("天地玄黄", "")],
+    ids=["Chinese", "Hindi", "Arabic", "English", "no stop"],
+)
+def test_a_needle_goes_after_a_sentence_in_any_script_and_never_inside_a_character(tokenizer, sentence, stop):
+    haystack = np.array(tokenizer.encode((sentence + stop) * 60))
+    for place in range(100, 160):
+        before = tokenizer.decode(haystack[: (at := sentence_start(tokenizer, haystack, place))])
+        assert place - 60 < at <= place and "\ufffd" not in before and before.endswith(stop)
+
+
+def test_a_chat_question_is_asked_after_an_opened_thought_is_closed(tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = TEMPLATE.replace("<assistant>{%", "<assistant><think>\n{%")
+    prompt, _ = Evaluator(Prompter(tokenizer, load_suite("passkey"), chat=True), 0).prompt(Trial(600, 0, 0.5))
+    assert re.search(r"<think>\s*</think>\s*The pass key is$", tokenizer.decode(prompt))
 
 
 def test_gate_keys_never_appear_in_training(tokenizer):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import binom
-from support import TEMPLATE, checkpoint_of, prose, ramp, stock
+from support import TEMPLATE, checkpoint_of, prose, ramp, stock, stock_scaled
 
 import longctx
 from longctx.batch import Batch
@@ -22,6 +22,8 @@ from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
 from longctx.model.branches import Branch
 from longctx.model.decode import _written_out
+from longctx.model.spec import geometry_of
+from longctx.rope.baselines import closed_forms
 from longctx.store.result_cache import ResultCache
 
 WINDOW, TARGET = 600, 2400
@@ -178,6 +180,13 @@ def test_drift_passes_the_base_and_fails_a_model_that_has_moved(tmp_path, ctx, m
     assert len(moved.failures) == 3
 
 
+def test_drift_scores_no_token_twice_however_many_windows_are_asked_for(ctx):
+    ctx = replace(ctx, text=ctx.text.between(0, 200))
+    result = drift.measure(ctx.base, ctx, GateSettings(drift={"length": 50, "windows": 9}), TARGET)
+    assert [row["tokens"] for row in result.results] == [3 * 49, 9 * 49, 9 * 49]
+    assert result.notes == ["The test text is long enough for only 3 of 9 short inputs."]
+
+
 def test_drift_is_stock_transformers_loss_and_kl_under_the_served_factors(tmp_path, ctx, model, tokenizer):
     scaled = eval_model(tmp_path / "scaled", model, tokenizer, ramp(model))
     row = drift.measure(scaled, ctx, GateSettings(drift={"length": 50, "windows": 1}), TARGET).results[0]
@@ -274,6 +283,11 @@ def test_ruler_uses_the_harness_prompts_and_scoring(cli, tiny_base, tokenizer, m
     assert (
         request["prompt"].endswith("mentioned in the provided text is") and request["expected"][0] in request["prompt"]
     )
+    ids = torch.tensor([tokenizer.encode(request["prompt"])])
+    geometry = geometry_of((base := stock(max_position_embeddings=512)).config)
+    served = stock_scaled(base, closed_forms(geometry, 1024)["YaRN"], target=1024)
+    written = served.generate(ids, max_new_tokens=8, min_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
+    assert found["trials"][0]["answer"].startswith(tokenizer.decode(written).rstrip("\ufffd"))
     assert harness.score("it is 12 or 34", ["12", "56"]) == 0.5
 
     def finds(_decoder, prompt, *_):

@@ -20,6 +20,7 @@ from longctx.evals.measurements import MEASUREMENTS
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
 from longctx.plan import estimate
+from longctx.plan.costs import Costs
 from longctx.runner import session
 from longctx.runner.request import Request
 from longctx.runtime import console, processes
@@ -27,6 +28,8 @@ from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import CHECKPOINT, COMPARISON, DEFAULT_RUN_DIR, RunFolder
 from longctx.store.outcome import resolve_checkpoint
 from longctx.store.result_cache import ResultCache
+
+_ALWAYS = ("context", "recall", "far_loss", "drift")
 
 
 def _measured(model: EvalModel, ctx: EvalContext, gate: GateSettings, lengths: list[int], drift: bool) -> list[Result]:
@@ -76,7 +79,14 @@ def compare_run(
     if len({model.label for model in models}) < len(models):
         raise LongctxError("Each --with needs a name of its own, other than result and YaRN. Write a folder as ./NAME.")
     exact = exact or [base.window, result.window]
-    estimate.refuse_oversized(result.checkpoint.config, recipe.runtime, exact[-1], decoding=True)
+
+    def work(costs: Costs) -> float:
+        """At most: what has been measured before is not measured again."""
+        every = {name: getattr(gate, name).model_copy(update={"enabled": True}) for name in _ALWAYS}
+        priced = replace(costs, base_window=base.window)
+        return sum(priced.measurements(gate.model_copy(update=every), model.reads(exact[-1])) for model in models)
+
+    estimate.check_evaluation(result.checkpoint.config, recipe.runtime, exact[-1], work)
     results = {}
     with session.holding(folder.path):
         cache = ResultCache(folder.path)

@@ -17,6 +17,7 @@ from longctx.evals.splicing import SplicingEvaluator
 from longctx.examples.needles import Prompter
 from longctx.model.decode import Decoder
 from longctx.plan import estimate
+from longctx.plan.costs import Costs
 from longctx.runtime import console
 
 
@@ -39,14 +40,16 @@ def evaluate_retrieval(
     Long trials are spliced into one prefill, unless `whole_trials` is set.
     """
     wording = load_suite(str(suite))
-    tables.validate(GateSettings, {"trials": trials, "min_accuracy": min_accuracy}, "eval")
+    gate = tables.validate(GateSettings, {"trials": trials, "min_accuracy": min_accuracy}, "eval")
     tables.validate(Recipe, {"seed": seed}, "eval")
     recipe, checkpoint, exact = open_at_lengths(ckpt, data, overrides, lengths)
     haystack = max(Splits(recipe.data, checkpoint.tokenizer).for_evaluation(), key=len) if data is not None else None
     kind = retrieval.Evaluator if whole_trials else SplicingEvaluator
     evaluator = kind(Prompter(checkpoint.tokenizer, wording, chat), seed, haystack)
     planned, done = retrieval.plan_trials(wording, exact, trials), list[dict[str, Any]]()
-    estimate.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
+    asked = {"suite": str(suite), "lengths": exact, "haystack": "filler" if haystack is None else "text"}
+    gate = gate.model_copy(update=asked | {"whole_trials": whole_trials})
+    estimate.check_evaluation(checkpoint.config, recipe.runtime, exact[-1], lambda costs: costs.suite(gate, exact[-1]))
     evaluator.prompt(planned[wording.control_trials])
     evaluator.run_all(Decoder(checkpoint.load(recipe.runtime, two_sets)), planned, done)
     results, control = retrieval.tally(done)
@@ -57,7 +60,7 @@ def evaluate_retrieval(
         "suite": wording.name,
         "suite_version": wording.version,
         "seed": seed,
-        "haystack": "filler" if haystack is None else "text",
+        "haystack": gate.haystack,
         "results": results,
         "control": control,
         "effective_length": retrieval.effective_length(results),
@@ -92,7 +95,11 @@ def evaluate_perplexity(
     if splits.scores_training_text(checkpoint.manifest.data):
         console.say("This source has no test split, so that includes text which the model was made with.")
     windows = {length: perplexity_windows(corpora, length, step, max_windows) for length in exact}
-    estimate.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=False)
+
+    def work(costs: Costs) -> float:
+        return sum(costs.prompts(len(windows[length]), length, min(length, positions or length)) for length in exact)
+
+    estimate.check_evaluation(checkpoint.config, recipe.runtime, exact[-1], work, decoding=False)
     model = checkpoint.load(recipe.runtime, two_sets)
     results = [measure_perplexity(model, windows[length], length, positions) for length in exact]
     return {"checkpoint": checkpoint.source, "text": [corpus.name for corpus in corpora], "results": results}

@@ -72,7 +72,7 @@ def generate(
     in_chat, results = bool(chat_template and tokenizer.chat_template), []
     inputs = [torch.from_numpy(_encoded(checkpoint, document + each, in_chat)) for each in prompts]
     total = min(max(map(len, inputs), default=0) + max_tokens, window)
-    estimate.refuse_oversized(checkpoint.config, recipe.runtime, total, decoding=True)
+    estimate.check_evaluation(checkpoint.config, recipe.runtime, total, lambda costs: costs.prompts(1, total))
     for ids in inputs:
         console.say(f"Reading {len(ids):,} tokens" + (", in the chat template" if in_chat else ""))
         decoder, room = _decoder(EvalModel("model", checkpoint, recipe.runtime)), min(max_tokens, window - len(ids))

@@ -1,7 +1,7 @@
 """`longctx eval context`, `questions`, `recall`, `far-loss` and `drift`: a checkpoint against its base."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from longctx.errors import LongctxError
 from longctx.evals.measurements import MEASUREMENTS
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.plan import estimate
+from longctx.plan.costs import Costs
 from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import CHECKPOINT, RUN, SUPERSEDED
@@ -67,11 +68,18 @@ def _evaluate(
     console.say(f"Measuring {checkpoint.source} against {reference.source}, on {text.name}")
     model = EvalModel("model", checkpoint, recipe.runtime)
     ctx = EvalContext(EvalModel("base", reference, recipe.runtime), text, seed, ResultCache())
-    found = []
-    for length in exact or [GateSettings().drift.length if is_short else model.window]:
-        estimate.refuse_oversized(checkpoint.config, recipe.runtime, length, decoding=not is_short)
-        gate = GateSettings.model_validate({name: settings | ({"length": length} if is_short else {})})
-        found.append(asdict(MEASUREMENTS[name](model, ctx, gate, length)))
+    gates = {
+        length: GateSettings.model_validate(
+            {name: settings | {"enabled": True} | ({"length": length} if is_short else {})}
+        )
+        for length in exact or [GateSettings().drift.length if is_short else model.window]
+    }
+
+    def work(costs: Costs) -> float:
+        return sum(replace(costs, base_window=ctx.base.window).measurements(gate, at) for at, gate in gates.items())
+
+    estimate.check_evaluation(checkpoint.config, recipe.runtime, max(gates), work, decoding=not is_short)
+    found = [asdict(MEASUREMENTS[name](model, ctx, gate, length)) for length, gate in gates.items()]
     joined = {key: [item for result in found for item in result[key]] for key in found[0] if key != "name"}
     if reference is checkpoint:
         joined["notes"].append("It names no base, so it stands as its own. To compare it with one, give --base.")

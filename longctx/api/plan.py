@@ -1,18 +1,23 @@
 """`longctx plan`."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from longctx.config import recipes, tables
-from longctx.config.recipes import Overrides, Targets
-from longctx.config.stage import stages_of
+from longctx.config.recipes import Data, Overrides, Targets
+from longctx.config.stage import Stage, stages_of
+from longctx.data import survey
+from longctx.data.sources import open_sources
+from longctx.data.splits import Splits
 from longctx.errors import LongctxError, Unsuited
 from longctx.export.engines import outlook
 from longctx.model import build, surgery
 from longctx.model.spec import ModelSpec, geometry_of
 from longctx.phases import distilling
 from longctx.phases.base import Base, check_extension
+from longctx.phases.context import StageContext
 from longctx.plan import budget
 from longctx.plan.costs import Costs
 from longctx.plan.estimate import Plan, assumed_pace, estimate
@@ -24,10 +29,25 @@ from longctx.runner.choosing import with_recipe
 from longctx.runner.request import Request
 from longctx.runtime import devices
 from longctx.runtime.devices import GIB
+from longctx.stages import code_of
 from longctx.store.checkpoint import Checkpoint
 
 
-def _plan(request: Request, gpu_memory: float | None, gpus: int) -> Plan:
+def _text_notes(request: Request, source: str | None, windows: Mapping[Stage, int]) -> list[str]:
+    """Prepare the text and try the stages on it, as `run` does. A bare config has no tokenizer to do that with."""
+    recipe = request.recipe
+    if source and Path(source).is_file():
+        open_sources(recipe.data)
+        return ["The text was not tried, since a config has no tokenizer."]
+    session.prepare_process(recipe)
+    base = Base.adopt(recipe, source) if source else Base.new(recipe)
+    splits = Splits(recipe.data, base.tokenizer)
+    for stage, window in windows.items():
+        code_of(stage).check(StageContext(stage, Path(), recipe, splits), base, window)
+    return survey.lines(survey.listing(splits))
+
+
+def _plan(request: Request, gpu_memory: float | None, gpus: int, with_text: bool) -> Plan:
     started, settings = time.monotonic(), request.recipe
     build.import_packages(settings.model.imports)
     source = request.model_source()
@@ -51,6 +71,8 @@ def _plan(request: Request, gpu_memory: float | None, gpus: int) -> Plan:
     fixed, windows = tables.flatten(request.overrides), plans.windows_of(stages, window, max(window, longest.target))
     plan = estimate(settings, config, stages, max(windows.values()), hardware, fixed)
     notes = [f"The base's window is {window:,} tokens.", *plan.notes]
+    if with_text:
+        notes += _text_notes(request, source, windows)
     if settings.minutes:
         budget.refuse_unplannable(settings, stages)
         request = request.with_override(plan.chosen)
@@ -87,10 +109,12 @@ def plan_run(
     base_window: int | str | None = None,
     portable: bool = False,
     minutes: float | None = None,
+    data: Data = None,
 ) -> Plan:
     """What `run` would do with these arguments, on this machine or on `gpus` of `gpu_memory` GiB each.
 
-    Only the config is read, unless `minutes` are to be divided: that loads the model and times it.
+    Only the config is read, unless `minutes` are to be divided: that loads the model and times it. With `data`, the
+    text is prepared, and refused if `run` would refuse it.
     """
     if gpus < 1 or (gpu_memory is not None and not 0 < gpu_memory < 2**20):
         raise LongctxError("--gpus and --gpu-memory must be positive numbers.")
@@ -104,6 +128,6 @@ def plan_run(
     def attempt(usual: str | None) -> Plan:
         if usual == "distil" and gpus > 1:
             raise Unsuited("--gpus shards the weights with FSDP2")
-        return _plan(Request.build(recipe, model, None, typed, None, usual), gpu_memory, gpus)
+        return _plan(Request.build(recipe, model, data, typed, None, usual), gpu_memory, gpus, data is not None)
 
     return with_recipe(attempt, bool(model and not recipe), bool(aims), "minutes" in typed)

@@ -91,7 +91,12 @@ def evaluate_ruler(
     if yarn and (checkpoint.manifest.factors or not exact):
         raise LongctxError("--yarn takes an unextended model, and the --lengths to stretch it to.")
     model, exact = EvalModel("model", checkpoint, recipe.runtime), exact or [checkpoint.manifest.window]
-    estimate.refuse_oversized(checkpoint.config, recipe.runtime, exact[-1], decoding=True)
+    estimate.check_evaluation(
+        checkpoint.config,
+        recipe.runtime,
+        exact[-1],
+        lambda costs: sum(costs.prompts(trials * len(tasks), length) for length in exact),
+    )
     if yarn:
         check_extension(checkpoint.config, model.window, exact[0])
     done, rows = [], []

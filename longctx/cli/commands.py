@@ -185,6 +185,7 @@ def plan(
     model: Annotated[str | None, Option(help="A hub id, a folder or a config.json.")] = None,
     target: Targets = None,
     minutes: Minutes = None,
+    data: Data = None,
     base_window: BaseWindow = None,
     portable: Portable = False,
     gpu_memory: Annotated[float | None, Option(help="GiB on each GPU. Default: this machine.")] = None,
@@ -195,7 +196,7 @@ def plan(
     """Show what run would do: its recipe, stages and steps, with their memory, disk and time."""
     with display.working():
         options: dict[str, Any] = {"gpu_memory": gpu_memory, "gpus": gpus, "overrides": overrides or ()}
-        options |= {"base_window": base_window, "portable": portable, "minutes": minutes}
+        options |= {"base_window": base_window, "portable": portable, "minutes": minutes, "data": data or None}
         result = longctx.plan_run(recipe, model=model, target=target, **options)
     display.as_json(result.to_dict()) if json else display.out(result.describe())
 

@@ -43,7 +43,9 @@ def kinds(text: Corpus, tokenizer: PreTrainedTokenizerBase) -> dict[str, Corpus]
 
 
 def _windows(corpus: Corpus, length: int, count: int) -> list[Batch]:
+    """Evenly spread, and fewer than `count` where so many would overlap."""
     corpus.require(length, "a drift window")
+    count = max(1, min(count, len(corpus) // length - 1))
     return [cut_window(corpus, int((at + 0.5) / count * (len(corpus) - length)), length) for at in range(count)]
 
 
@@ -115,10 +117,16 @@ def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int)
     settings = gate.drift
     short, texts = min(settings.length, ctx.base.window), kinds(ctx.text, ctx.base.checkpoint.tokenizer)
     inputs = {kind: _windows(corpus, short, settings.windows) for kind, corpus in texts.items()}
+    counts = {kind: len(windows) for kind, windows in inputs.items()}
+    notes = [
+        f"The {kind} is long enough for only {count} of {settings.windows} short inputs."
+        for kind, count in counts.items()
+        if count < settings.windows
+    ]
     if ctx.base.checkpoint.tokenizer.chat_template:
         usual = _answers(ctx.base, ctx)
         inputs[_CHAT] = usual.rows
-    key = ["drift", VERSION, model.identity, ctx.base.identity, short, settings.windows]
+    key = ["drift", VERSION, model.identity, ctx.base.identity, short, counts]
     key += [[corpus.fingerprint, len(corpus)] for corpus in texts.values()]
     rows = ctx.cache.get(key, functools.partial(_rows, model, ctx.base, inputs))
     figures, divergences, failures = [], [], []
@@ -145,4 +153,4 @@ def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int)
         scores = {"text": f"{stops}/{asked}", "base": f"{usual.stops}/{asked}", "limit": f"{needed} or more"}
         figures.append(Figure("Answers that end their turn in time", **scores, passed=stops >= needed))
         failures += [f"it ends {stops} of {asked} turns, and the base ends {usual.stops}"] * (stops < needed)
-    return Result("drift", [row | {"length": short} for row in rows], figures, failures)
+    return Result("drift", [row | {"length": short} for row in rows], figures, failures, notes)

@@ -36,6 +36,10 @@ class Costs:
     def _decoding(self, rows: float, tokens: float, length: int) -> float:
         return tokens * self.pace.decode + self.pace.branches(rows * tokens, length)
 
+    def prompts(self, count: int, length: int, scored: int = 1) -> float:
+        """Each has a prefill of its own."""
+        return math.ceil(count / processes.count()) * (self.pace.prefill(length) + scored * self.pace.head)
+
     def suite(self, gate: GateSettings, window: int) -> float:
         suite, rounds, spliced = load_suite(gate.suite), [], {}
         for length in sorted({window, *(each for each in gate.lengths if each < window)}):

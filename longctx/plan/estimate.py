@@ -2,7 +2,7 @@
 
 import functools
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,18 +19,20 @@ from longctx.plan.budget import distils
 from longctx.plan.costs import Costs
 from longctx.plan.memory import Hardware, MemoryModel, PhaseEstimate
 from longctx.plan.pace import Pace
-from longctx.runtime import devices
+from longctx.runtime import console, devices
 from longctx.runtime.devices import GIB
 
 _SURELY_TOO_LARGE = 1.2
 _HOPELESS = 4
+_WORTH_SAYING_MINUTES = 10
+_SHORTER_RUN = "A shorter --target, fewer steps or a GPU"
 
 
-def _duration(minutes: float) -> str:
+def _duration(minutes: float, shorter: str) -> str:
     if minutes < 120:
         return f"{minutes:.0f} minutes"
     length = f"{minutes / 60:.0f} hours" if minutes < 48 * 60 else f"{minutes / 60 / 24:,.0f} days"
-    return f"{length}. A shorter --target, fewer steps or fewer gate trials would shorten it"
+    return f"{length}. {shorter} would shorten it"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Plan:
     host_gib: float = 0
     disk_gib: float = 0
     """The run folder, with its snapshots. An export and the tokenized text come on top."""
+    export_host_gib: float = 0
+    export_disk_gib: float = 0
     minutes: float = 0
     chosen: dict[str, Any] = field(default_factory=dict)
     """The settings by which the `distil` recipe fits itself to the device."""
@@ -69,7 +73,8 @@ class Plan:
         ]
         worst = max(rows, key=lambda row: row["peak_gib"])
         summary = {"fits": self.fits, "peak_gib": worst["peak_gib"], "parts": worst["parts"], "advice": self.advice}
-        summary |= {name: round(getattr(self, name), 3) for name in ("host_gib", "disk_gib", "minutes")}
+        sizes = ("host_gib", "disk_gib", "export_host_gib", "export_disk_gib", "minutes")
+        summary |= {name: round(getattr(self, name), 3) for name in sizes}
         summary |= {"chosen": self.chosen, "notes": self.notes, "recipe": self.recipe, "steps": self.steps}
         return summary | {"memory_gib": round(self.memory_gib, 2), "estimate": True, "stages": rows}
 
@@ -86,10 +91,10 @@ class Plan:
         verb = "fits" if self.fits else "does not fit"
         lines.append(f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.")
         lines.append(
-            f"It takes about {self.host_gib:.1f} GiB of host memory, "
-            f"and {self.disk_gib:.1f} GiB of disk before any export."
+            f"It takes about {self.host_gib:.1f} GiB of host memory and {self.disk_gib:.1f} GiB of disk, "
+            f"and an export then {self.export_host_gib:.1f} and {self.export_disk_gib:.1f}."
         )
-        lines += [f"It takes about {_duration(self.minutes)}."] * time
+        lines += [f"It takes about {_duration(self.minutes, _SHORTER_RUN)}."] * time
         lines += [f"Steps: {', '.join(f'{stage} {count}' for stage, count in self.steps.items())}."] * any(
             self.steps.values()
         )
@@ -135,6 +140,8 @@ def _plan(recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: i
     host = max(model.rewriting().host, *(phase.host if hardware.gpu else phase.peak for _, phase in phases))
     minutes = sum(phase.flops for _, phase in phases) / hardware.flops / hardware.shards / 60
     plan = Plan(hardware.memory / GIB, phases, host_gib=host / GIB, disk_gib=disk / GIB, minutes=minutes)
+    exported = max(sizes[-1], model.stored_bytes)
+    plan = replace(plan, export_host_gib=model.exporting(exported) / GIB, export_disk_gib=exported / GIB)
     if not _distils(recipe, stages):
         return plan
     trained = f"distil trains {model.adapter_parameters():,} parameters that mix each head's queries and keys"
@@ -255,12 +262,21 @@ def refuse_unfit(plan: Plan, folder: Path) -> None:
             )
 
 
-def refuse_oversized(config: PreTrainedConfig, runtime: RuntimeSettings, length: int, decoding: bool) -> None:
-    """An evaluation far beyond the device is refused at once. On a CPU it would be killed without a word."""
-    model = MemoryModel.of(config, runtime, Hardware.here(runtime))
-    peak, memory = (model.gate(length) if decoding else model.scoring(length)).peak, model.hardware.memory
+def check_evaluation(
+    config: PreTrainedConfig,
+    runtime: RuntimeSettings,
+    length: int,
+    work: Callable[[Costs], float],
+    decoding: bool = True,
+) -> None:
+    """Refuse one far beyond the device, which a CPU would kill without a word. Say how long a long one takes."""
+    model = MemoryModel.of(config, runtime, hardware := Hardware.here(runtime))
+    peak, memory = (model.gate(length) if decoding else model.scoring(length)).peak, hardware.memory
     if peak > _SURELY_TOO_LARGE * memory:
         advice = "a shorter length" + (", or --set runtime.offload_cache=true" if decoding and devices.on_gpu() else "")
         raise LongctxError(
             f"{length:,} tokens need about {peak / GIB:.0f} GiB, and there are {memory / GIB:.0f}. Try {advice}."
         )
+    costs = Costs(_operations(Recipe(), model, length).at_rate(hardware.flops), model.base_window(length))
+    if (minutes := work(costs) / 60) >= _WORTH_SAYING_MINUTES:
+        console.say(f"It takes about {_duration(minutes, 'A shorter length, fewer trials or a GPU')}.")

@@ -102,6 +102,10 @@ class MemoryModel:
         """Of the weights in the base's own precision."""
         return self.parameters * (self.config.dtype or torch.float32).itemsize
 
+    def exporting(self, weights: float) -> float:
+        """The host memory of an export of so many bytes. Its check loads them in a second process."""
+        return weights + min(2 * weights, GIB) + 2 * _CPU_OVERHEAD
+
     def rewriting(self) -> PhaseEstimate:
         """Loading, merging and saving, which happen in host memory."""
         size = self.stored_bytes + min(self.stored_bytes, GIB) + _CPU_OVERHEAD
@@ -125,17 +129,22 @@ class MemoryModel:
         table = self.hardware.itemsize if self.held_as == "4bit" else inner
         return self.inner_parameters * inner + (self.parameters - self.inner_parameters) * table
 
+    @property
+    def _cache_itemsize(self) -> int:
+        """A CPU keeps keys and values in fp32 at any precision."""
+        return self.hardware.itemsize if self.hardware.gpu else 4
+
     def scoring(self, length: int) -> PhaseEstimate:
         """Perplexity of one window: each layer's keys and values are dropped when the layer ends."""
         itemsize = self.hardware.itemsize
         activations = (
             footprint.prefill_bytes(self.config, self.runtime, length, itemsize) + self.shape.logits(length) / 2
         )
-        cache = max(self.shape.cache(length, itemsize))
+        cache = max(self.shape.cache(length, self._cache_itemsize))
         return self._phase("scoring", weights=self._frozen_weights, activations=activations, cache=cache)
 
     def gate(self, length: int) -> PhaseEstimate:
-        layers = self.shape.cache(length, self.hardware.itemsize)
+        layers = self.shape.cache(length, self._cache_itemsize)
         activations = footprint.prefill_bytes(self.config, self.runtime, length, self.hardware.itemsize)
         cache = (max if self.runtime.offload_cache else sum)(layers)
         phase = self._phase("gate", weights=self._frozen_weights, activations=activations, cache=cache)

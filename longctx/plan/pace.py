@@ -3,11 +3,11 @@
 import functools
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from time import perf_counter
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -27,7 +27,10 @@ from longctx.phases.base import Base
 from longctx.phases.context import StageContext
 from longctx.runtime import console, devices, processes
 
-_LAYERS_TIMED, _STEPS_TIMED, _ROWS_TIMED, _TOKENS_TIMED, _MOST_TOKENS = 3, 3, 2, 4, 8192
+_STEPS_TIMED, _ROWS_TIMED, _TOKENS_TIMED, _HEAD_TOKENS, _MOST_TOKENS = 3, 2, 4, 256, 8192
+_GPU_LENGTHS = 4
+"""A GPU needs this many times the tokens before attention shows beside the cost of launching kernels."""
+_FEWEST_ROUNDS, _MOST_ROUNDS, _MORE_ROUNDS_SECONDS = 2, 4, 10
 _KEPT_SECONDS = 3600
 """A run takes the pace that `plan` measured, and so its steps, for this long."""
 _TOKENS_A_FACT = 25
@@ -86,53 +89,69 @@ def _seconds(work: Callable[[], object]) -> float:
     return perf_counter() - started
 
 
+def _least_seconds(works: Sequence[Callable[[], object]]) -> list[float]:
+    """Each work's shortest time over a few rounds of them all.
+
+    A cold start, a compile or a busy neighbour only ever adds time, and seldom hits the same work in every round.
+    """
+    rounds: list[list[float]] = []
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _MORE_ROUNDS_SECONDS):
+        rounds.append([_seconds(work) for work in works])
+    return np.min(rounds, 0).tolist()
+
+
 @torch.no_grad()
-def _prefill_seconds(model: LanguageModel, length: int) -> float:
-    """A few layers of each kind are run, and scaled up to them all."""
-    stack, seconds = model.stack, 0.0
-    assert stack is not None
+def _one_layer(model: LanguageModel, length: int, index: int) -> None:
+    assert model.stack is not None
     batch = Batch.of(torch.arange(length) % model.config.vocab_size).to(model.device)
-    for window in set(stack.windows):
-        alike = [index for index, each in enumerate(stack.windows) if each == window]
-        for index in (timed := alike[:_LAYERS_TIMED]):
-            with model.running(length):
-                arguments = (stack.embed(batch.ids), batch, model.attention_args(batch), range(index, index + 1))
-                seconds += _seconds(functools.partial(stack.run, *arguments)) * len(alike) / len(timed)
-    return seconds
+    with model.running(length):
+        model.stack.run(model.stack.embed(batch.ids), batch, model.attention_args(batch), range(index, index + 1))
+
+
+def _inference_seconds(model: LanguageModel, short: int, long: int) -> list[float]:
+    """The `per_token`, `per_pair`, `head` and `decode` of a `Pace`. One layer of each kind stands for them all."""
+    windows, features = model.spec.windows, torch.ones(_HEAD_TOKENS, model.config.hidden_size, device=model.device)
+    layers = {windows.index(window): windows.count(window) for window in windows}
+    works: list[Callable[[], object]] = [
+        lambda: Decoder(model)(torch.arange(2), _TOKENS_TIMED),
+        torch.no_grad()(lambda: model.head(features).log_softmax(-1)),
+        *(functools.partial(_one_layer, model, length, index) for length in (short, long) for index in layers),
+    ]
+    decode, head, *by_layer = _least_seconds(works)
+    near, far = (np.reshape(by_layer, (2, -1)) @ list(layers.values()) / (short, long)).tolist()
+    per_pair = float(np.clip((far - near) / (long - short), 0, far / long))
+    return [far - per_pair * long, per_pair, head / _HEAD_TOKENS, decode / (_TOKENS_TIMED + 1)]
 
 
 def _training_seconds(ctx: StageContext, model: LanguageModel, base: Base, window: int) -> list[float]:
     """A row's recording, its share of a step, a drill, and an update. What is learnt here is thrown away."""
     data = distilling.data_for(ctx, base.window, window)
     objective = distilling.objective_for(model, model.rotary.factors, data, data)
-    started = perf_counter()
-    rows = objective.record(data, range(_ROWS_TIMED), range(1))
-    record = (perf_counter() - started) / (_ROWS_TIMED + len(rows.haystacks) / 3)
-    optimizer = objective.optimizer()
-    times = [
-        [_seconds(functools.partial(objective.step_losses, rows, number, 1, drills)), _seconds(optimizer.step)]
-        for number, drills in enumerate([False, *[False, bool(rows.haystacks)] * _STEPS_TIMED])
-    ]
-    (step_row, update), (with_drill, _) = (np.mean(times[first::2], 0).tolist() for first in (1, 2))
+    made: dict[str, Any] = {}
+
+    def record() -> None:
+        made.update(rows=objective.record(data, range(_ROWS_TIMED), range(1)), optimizer=objective.optimizer())
+
+    def step(number: int) -> None:
+        objective.step_losses(made["rows"], number, 1, bool(number % 2 and made["rows"].haystacks))
+
+    works: list[Callable[[], object]] = [record]
+    for number in range(2 * _STEPS_TIMED):  # every other one has a drill
+        works += [functools.partial(step, number), lambda: made["optimizer"].step()]
+    recording, *times = _least_seconds(works)
+    (step_row, update), (with_drill, _) = np.reshape(times, (-1, 2, 2)).mean(0).tolist()
+    rows = _ROWS_TIMED + len(made["rows"].haystacks) / 3
     # The first steps all make a new preconditioner, which is most of their cost. Later ones seldom do.
-    return [record, step_row, max(with_drill - step_row, 0), update / 2]
+    return [recording / rows, step_row, max(with_drill - step_row, 0), update / 2]
 
 
 def _measure(ctx: StageContext, base: Base, window: int) -> Pace:
     console.say("Timing this machine")
     started = perf_counter()
     model = base.load()
-    load, long = perf_counter() - started, min(window, _MOST_TOKENS)
-    short, decoder = min(base.window, long // 2), Decoder(model)
-    decoder(prompt := torch.arange(2), 1)  # the first pass is slowed by reading the weights
-    decode = _seconds(lambda: decoder(prompt, _TOKENS_TIMED)) / (_TOKENS_TIMED + 1)
-    near, far = (_prefill_seconds(model, length) / length for length in (short, long))
-    per_pair = max((far - near) / (long - short), 0)
-    features = torch.ones(256, model.config.hidden_size, device=model.device)
-    with torch.no_grad():
-        head = min(_seconds(lambda: model.head(features).log_softmax(-1)) for _ in range(2)) / len(features)
-    record, step_row, drill, update = _training_seconds(ctx, model, base, window)
-    return Pace(far - per_pair * long, per_pair, head, decode, record, step_row, drill, update, load)
+    load, long = perf_counter() - started, min(window, _MOST_TOKENS * (_GPU_LENGTHS if devices.on_gpu() else 1))
+    inference = _inference_seconds(model, min(base.window, long // 4), long)
+    return replace(Pace(*inference, *_training_seconds(ctx, model, base, window)), load=load)
 
 
 def measure_pace(stage: Stage, recipe: Recipe, base: Base, window: int, started: float, keep: bool = False) -> Pace:

@@ -1,0 +1,80 @@
+"""What `plan` and the long commands say that work will take, before it starts."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import stock
+
+import longctx
+from longctx.config import recipes
+from longctx.config.sections.gate import GateSettings
+from longctx.config.sections.runtime import RuntimeSettings
+from longctx.config.stage import stages_of
+from longctx.model.decode import Decoder
+from longctx.plan import pace
+from longctx.plan.budget import Schedule
+from longctx.plan.costs import Costs
+from longctx.plan.memory import Hardware, MemoryModel
+from longctx.plan.pace import Pace
+from longctx.runner.plans import windows_of
+from longctx.runtime import devices
+from longctx.store.checkpoint import Checkpoint
+
+SMOL = Costs(Pace(2.1e8, 3.5e4, 5.7e7, 2.7e8, record=2e11, step_row=3e11).at_rate(1e11), 2048)
+"""About SmolLM-135M on two cores."""
+
+
+def test_a_suite_is_priced_as_one_prefill_and_whole_trials_as_many():
+    spliced, whole = (SMOL.gate(GateSettings(whole_trials=each), 32_768) for each in (False, True))
+    assert 1 < spliced / SMOL.pace.prefill(32_768) < 1.2 and whole > 10 * spliced
+
+
+def test_a_budget_gives_every_gate_its_full_trials_and_training_the_rest():
+    recipe = recipes.check_recipe(
+        recipes.apply_overrides(recipes.read_recipe("distil"), ["extend.targets=[8192,32768]", "minutes=120"])
+    )
+    schedule = Schedule(recipe, windows_of(stages_of(recipe, 2048), 2048, 32_768), SMOL, ())
+    plans = schedule.fill()
+    assert not any("gate" in key for plan in plans.values() for key in plan["keys"])
+    assert sum("passkey trials: 20" in name for name, _ in schedule.lines) == 4
+    assert sum(seconds for _, seconds in schedule.lines) == pytest.approx(120 * 60, rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["passkey", "recall", "context", "perplexity"])
+def test_a_long_evaluation_first_says_how_many_days_it_takes(cli, tiny_base, books, monkeypatch, name):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "load", interrupted)
+    command = ["eval", name, "--ckpt", tiny_base, "--data", books, "--lengths", 2000]
+    assert "It takes" not in cli(*command).err
+    monkeypatch.setattr(devices, "cpu_flops", lambda: 1000.0)
+    assert " days. A shorter length, fewer trials or a GPU would shorten it." in cli(*command).err
+
+
+def test_the_planned_cache_is_what_a_cpu_holds_under_bf16(tiny_base):
+    runtime, checkpoint = RuntimeSettings(precision="bf16"), Checkpoint.open(tiny_base)
+    decoder = Decoder(checkpoint.load(runtime))
+    decoder(torch.arange(99), 1)
+    held = sum(x.untyped_storage().nbytes() for cache in decoder._caches for x in cache.contents())
+    hardware = replace(Hardware.here(runtime), gpu=decoder.model.device.type == "cuda")
+    assert MemoryModel.of(checkpoint.config, runtime, hardware).gate(100).parts["cache"] == held
+
+
+def test_the_plan_counts_the_export(tiny_base):
+    plan = longctx.plan_run(model=tiny_base, target="2x")
+    assert plan.export_disk_gib * devices.GIB == 4 * stock().num_parameters() and "an export then" in plan.describe()
+    assert plan.to_dict()["export_host_gib"] > plan.export_disk_gib
+
+
+def test_plan_refuses_the_text_that_run_would(cli, tiny_base, books):
+    command = ["plan", "--model", tiny_base, "--data", books, "--target"]
+    assert "test: test/0.txt" in cli(*command, "2x").out
+    assert "Too little text" in cli(*command, "64x").err
+
+
+def test_one_slow_round_does_not_change_the_pace(monkeypatch):
+    times = iter([9, 9, 1, 2])
+    monkeypatch.setattr(pace, "_seconds", lambda _: next(times))
+    assert pace._least_seconds([print, print]) == [1, 2]
