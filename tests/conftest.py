@@ -1,8 +1,10 @@
 import json
 import os
+import runpy
 import shutil
 import signal
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from support import TINY_RECIPE, prose, stock
@@ -21,6 +23,18 @@ def isolated(tmp_path_factory):
     )
     os.environ.update(WANDB_CACHE_DIR=str(root), WANDB_ERROR_REPORTING="false", WANDB_MODE="offline")
     os.environ.pop("WANDB_API_KEY", None)
+
+
+@pytest.fixture(autouse=True)
+def quick_export_check(monkeypatch):
+    """The check's script runs in this process, which saves seconds of imports. One test undoes this."""
+
+    def run(command, **_):
+        with mock.patch("sys.argv", list(map(str, command[2:]))):
+            runpy.run_path(str(command[2]), run_name="__main__")
+        return SimpleNamespace(returncode=0)
+
+    monkeypatch.setattr("longctx.export.verify.subprocess", SimpleNamespace(run=run))
 
 
 @pytest.fixture(scope="session")

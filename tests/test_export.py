@@ -3,6 +3,7 @@ import json
 import os
 import re
 import resource
+import subprocess
 from dataclasses import replace
 
 import gguf
@@ -22,12 +23,6 @@ from longctx.export import adapter, hf, verify
 from longctx.export.hf import write_hf
 
 CLOSE = {"atol": 3e-4, "rtol": 1e-3}
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    """An `hf` export without its check in a fresh process, which takes seconds."""
-    monkeypatch.setattr("longctx.api.export.verify", lambda *_: {1: 0.0})
 
 
 @pytest.fixture
@@ -70,7 +65,8 @@ def test_stock_transformers_computes_the_same_cached_or_not(extended, tmp_path, 
     assert family != "phi3" or len(scaling) == 3
 
 
-def test_the_card_has_the_lineage_and_the_serving_command(cli, finished, tmp_path):
+def test_the_card_has_the_lineage_and_the_serving_command(cli, finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(verify, "subprocess", subprocess)  # checked in a fresh process, as a user's export is
     done = cli("export", "--ckpt", finished, "--format", "hf", "--out", tmp_path / "my model", "--two-sets")
     assert done.code == 0 and "agrees at 48, 96, 97, 384 tokens" in done.out and "vLLM uses the long set" in done.out
     card = (tmp_path / "my model" / "README.md").read_text()
@@ -80,7 +76,7 @@ def test_the_card_has_the_lineage_and_the_serving_command(cli, finished, tmp_pat
     assert "already exists" in cli("export", "--ckpt", finished, "--out", tmp_path / "my model").err
 
 
-def test_an_engines_fault_with_the_family_is_told_and_on_the_card(cli, extended, tmp_path, unchecked):
+def test_an_engines_fault_with_the_family_is_told_and_on_the_card(cli, extended, tmp_path):
     done = cli("export", "--ckpt", extended("phi3")[1], "--out", tmp_path / "hf", "--two-sets")
     assert done.code == 0 and "transformers 5.20 or later" in done.out
     assert "transformers 5.20 or later" in (tmp_path / "hf" / "README.md").read_text()
@@ -123,7 +119,7 @@ def test_a_full_disk_or_a_name_that_is_not_utf8_gets_one_message(distilled, tmp_
 
 @pytest.mark.parametrize(("family", "changes"), [("glm4", {"head_dim": 16}), ("deepseek_v3", UNLIKE["deepseek_v3"][1])])
 def test_where_vllm_takes_no_free_factors_the_plan_and_the_export_ask_for_portable(
-    cli, extended, tmp_path, unchecked, family, changes
+    cli, extended, tmp_path, family, changes
 ):
     base, folder = extended(family, **{"num_key_value_heads": 2} | changes)
     base.config.save_pretrained(tmp_path / "base")

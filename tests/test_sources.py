@@ -161,8 +161,7 @@ def test_a_token_without_an_embedding_matters_only_where_it_is_used(cli, tmp_pat
 @pytest.mark.parametrize(
     ("family", "extra"), [("llama", "model.layers.2.eh_proj.weight"), ("qwen3_next", "mtp.fc.weight")]
 )
-def test_an_export_names_the_tensors_that_it_leaves_out(tmp_path, tokenizer, monkeypatch, family, extra):
-    monkeypatch.setattr("longctx.api.export.verify", lambda *_: {1: 0.0})
+def test_an_export_names_the_tensors_that_it_leaves_out(tmp_path, tokenizer, family, extra):
     source = saved(tmp_path / "base", stock(family), tokenizer, num_nextn_predict_layers=1)
     save_file(load_file(source / "model.safetensors") | {extra: torch.ones(2)}, source / "model.safetensors")
     for index, each in enumerate((source, adopted(source, tmp_path / "copy"))):
