@@ -7,6 +7,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from longctx.errors import LongctxError
 from longctx.model import build
 
 WINDOW = 64
@@ -28,7 +29,7 @@ _SIZES = {
     **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts"), 2),
 }  # fmt: skip
 _NEVER_UNSET = ("n_routed_experts", "num_experts_per_tok", "n_shared_experts")
-"""No model runs without these. Any other null of a default config stays."""
+"""No model runs without these. Other nulls of a default config stay, wherever transformers can build it so."""
 _DEPTHS = ("num_hidden_layers", "n_layers", "n_layer", "num_layers")
 
 
@@ -74,7 +75,14 @@ def _shrunk(stated: dict[str, Any]) -> dict[str, Any]:
 
 def miniature_config(model_type: str) -> transformers.PreTrainedConfig:
     usual = transformers.AutoConfig.for_model(model_type)
-    return type(usual).from_dict(_shrunk(copy.deepcopy(usual.to_dict())))
+    config = type(usual).from_dict(_shrunk(copy.deepcopy(usual.to_dict())))
+    try:
+        build.skeleton(config)
+    except LongctxError:  # a few types cannot be built from their own defaults
+        vars(config).update(
+            {key: size for key, size in _SIZES.items() if vars(config).get(key, 0) is None and "head" in key}
+        )
+    return config
 
 
 def miniature(config: transformers.PreTrainedConfig) -> transformers.PreTrainedModel:

@@ -133,6 +133,7 @@ def test_a_sentencepiece_model_serves_as_the_tokenizer(tmp_path):
     lines, proto = iter(prose(0, 500).splitlines()), io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=proto, **options)
     (saved(tmp_path, stock().config) / "tokenizer.model").write_bytes(proto.getvalue())
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     ours = longctx.Checkpoint.open(tmp_path).tokenizer.encode("the ship sailed", add_special_tokens=False)
     assert ours == sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue()).encode("the ship sailed")
 

@@ -178,6 +178,8 @@ class ModelSource:
             model, unexpected = build.load_model(self.name, folder, config, dtype, **options)
         if self.quantization and self.quantization["quant_method"] == "bitsandbytes":  # which has no such option
             model = model.dequantize()
+        if self.quantization:  # transformers 5.17 would undo each step of loading when it saves, and so quantize again
+            model._weight_conversions = None
         if left_out := self._left_out(model, unexpected):
             setattr(model.config, LEFT_OUT, left_out)
         return model
