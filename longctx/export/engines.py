@@ -11,6 +11,7 @@ _FAULTS = {
     "gpt_neox": "vLLM 0.33 runs GPT-NeoX on its transformers backend. Some earlier versions ran it without its RoPE "
     "scaling, so check a served model with longctx eval passkey --endpoint.",
 }
+_UNSCALED_IN_MLX = ("mixtral", "qwen2_moe", "qwen3_moe", "gpt_neox")
 _FAULTS_WITH_TWO_SETS = {
     "phi3": "Generate with transformers 5.20 or later. In 5.17 to 5.19, Phi-3 silently loses its context when "
     "cached generation crosses the original window.",
@@ -48,8 +49,9 @@ def outlook(config: PreTrainedConfig, window: int, portable: bool) -> str:
 
 def faults(config: PreTrainedConfig, two_sets: bool) -> list[str]:
     """Those that an engine has with any `longrope` model of this family."""
-    known = _FAULTS | (_FAULTS_WITH_TWO_SETS if two_sets else {})
-    return [fault for family, fault in known.items() if family == text_config(config).model_type]
+    family, known = text_config(config).model_type, _FAULTS | (_FAULTS_WITH_TWO_SETS if two_sets else {})
+    in_mlx = family in _UNSCALED_IN_MLX and f"MLX-LM 0.32 applies no such RoPE scaling to {family}: do not use it."
+    return [fault for fault in (known.get(family), in_mlx) if fault]
 
 
 def two_sets_behaviour(original: int) -> list[str]:

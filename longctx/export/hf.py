@@ -21,7 +21,10 @@ from longctx.store.side_files import copy_side_files
 
 _REWRITTEN = ("config.json", "generation_config.json")
 """Saving a plain model writes its own."""
-_OLDER_KEYS = ("llama", "mistral", "qwen2", "qwen3", "phi3", "gpt_neox", "gemma3_text", "qwen3_next")
+_OLDER_KEYS = (
+    "llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "phi3", "gpt_neox",
+    "gemma3_text",
+)  # fmt: skip
 """The families whose RoPE is known in transformers 4's keys. Others keep those of transformers 5."""
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 """Layers that predict further tokens. transformers does not load them, so no export has them."""
@@ -108,7 +111,8 @@ def write_config(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype, two_s
         _without_switch(scaling, text)
         rest = _state_scale(scaling, _derived_scale(scaling, text), fold)
     if text.get("model_type") in _OLDER_KEYS:
-        text |= _portable_rope(text)
+        renamed = rope.text_config(scaled).attribute_map  # Qwen3-MoE's `num_experts`, for one
+        text |= _portable_rope(text) | {older: text[key] for older, key in renamed.items() if key in text}
     if config["model_type"] == "phi3" and manifest.factors and not manifest.factors.portable and (fold or rest == 1):
         lists = {key: config["rope_scaling"][key] for key in ("short_factor", "long_factor")}
         config["rope_scaling"] = {"type": "longrope", **lists}  # transformers 4 allows it no more
