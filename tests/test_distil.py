@@ -24,6 +24,7 @@ from longctx.config.stage import Stage
 from longctx.config.suites import load_suite
 from longctx.data.splits import Splits
 from longctx.distil import needles, shampoo
+from longctx.distil.adaptation import Adaptation
 from longctx.distil.adapters import projections
 from longctx.distil.positions import FarLayout, PositionMap, far_passage, stretched
 from longctx.distil.qkv_cache import Geometry
@@ -199,6 +200,15 @@ def test_distilling_teaches_a_student_to_read_far_passages_as_its_teacher_does(o
     attention, predictions = errors()
     assert attention < 0.7 * before[0]
     assert predictions < before[1]  # they have a floor: the teacher made its own with no other keys around
+
+
+def test_adaptation_prefers_the_factors_whose_harm_training_undoes_and_scores_each_alike_in_any_order(objective_of):
+    base, own = wide(hidden_size=64, initializer_range=0.08), {"text_rows": 4, "drills": 0, "far_share": 1}
+    trainable, lasting = ramp(base, top=1, scale=1.6), ramp(base, top=1.5, scale=1)
+    first, second = (Adaptation(objective_of(ours(base), lr=0.1, window="plain", distil=own), 6) for _ in range(2))
+    frozen, adapted = ([first.loss(each, blocks, 0) for each in (trainable, lasting)] for blocks in (0, 2))
+    assert frozen[0] - frozen[1] > 0.01 and adapted[0] - adapted[1] < (frozen[0] - frozen[1]) / 3
+    assert second.loss(lasting, 2, 0) == adapted[1]
 
 
 def test_the_far_keys_around_a_passage_of_the_users_text_come_from_its_own_excerpt(objective_of):

@@ -41,6 +41,27 @@ def test_distil_resumes_exactly(cli, distil_flags, distilled, tmp_path, interrup
     )
 
 
+def test_an_adapted_search_breeds_beyond_its_seeds_and_resumes_exactly(cli, distil_flags, tmp_path, interrupt):
+    changes = ["search.adaptation_steps=1", "search.generations=1", "search.select_windows=1", "train.steps=1"]
+    flags = [*distil_flags, *(f"--set=extend.{each}" for each in changes), "--until", "extend-1536", "--run-dir"]
+    assert "after a short adaptation" in cli("run", *flags, tmp_path / "whole").err
+    interrupt("extend-1536", "search", 9)
+    assert [cli("run", *flags, tmp_path / "stopped").code for _ in range(2)] == [130, 0]
+    whole, stopped = (
+        json.loads(next(tmp_path.glob(f"{run}/*/search.json")).read_text()) for run in ("whole", "stopped")
+    )
+    assert whole["candidates"] > 5 and (whole["factors"], whole["selection"]) == (
+        stopped["factors"],
+        stopped["selection"],
+    )
+
+
+def test_an_adapted_search_is_refused_where_nothing_distils(cli, tiny_base, books, tmp_path):
+    flags = ["--model", tiny_base, "--target", 1024, "--data", books, "--out", tmp_path / "out"]
+    done = cli("search", *flags, "--set=extend.search.adaptation_steps=2")
+    assert done.code == 2 and "goes on to distil" in done.err
+
+
 def test_a_model_alone_keeps_adopt_and_points_to_distil(cli, tiny_base, books, tmp_path):
     done = cli("run", "--model", tiny_base, "--data", books, "--run-dir", tmp_path / "run", "--until", "nothing")
     assert "Using the adopt recipe" in done.err and "distil" in done.err

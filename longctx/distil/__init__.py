@@ -8,4 +8,5 @@ In reading order:
 - `needles` and `retrieval` write the recall drills.
 - `losses` scores a sample, with head errors weighed by `fisher`.
 - `objective` is one training step, and `shampoo` its optimizer.
+- `adaptation` scores a search's candidate after a few such steps.
 """

@@ -72,7 +72,9 @@ class QKAdapters(nn.Module):
 
     def matrices(self) -> dict[str, Tensor]:
         """What a checkpoint stores, so that the next stage goes on from them unrounded."""
-        return {f"each.{layer}.matrices": each.matrices.detach().cpu() for layer, each in enumerate(self.each)}
+        return {
+            f"each.{layer}.matrices": each.matrices.data.to("cpu", copy=True) for layer, each in enumerate(self.each)
+        }
 
     def hooks(self, first_trained: int) -> list[Any]:
         """Until they are removed, the model is the student. Layers below `first_trained` pass no gradient."""

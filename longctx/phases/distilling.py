@@ -15,6 +15,7 @@ from longctx.config.sections.train import TrainSettings
 from longctx.config.stage import PRETRAIN, stages_of
 from longctx.config.suites import load_suite
 from longctx.data import builtin
+from longctx.distil.adaptation import Adaptation
 from longctx.distil.adapters import projections
 from longctx.distil.dataset import DistillationData
 from longctx.distil.needles import NeedleWriter
@@ -26,11 +27,12 @@ from longctx.examples import prompts
 from longctx.model.attention import Unsupported
 from longctx.model.decode import continue_all
 from longctx.model.language import LanguageModel
-from longctx.model.spec import ModelSpec
+from longctx.model.spec import ModelSpec, geometry_of
 from longctx.phases.base import Base
 from longctx.phases.context import StageContext, Trained
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import console, devices, processes
+from longctx.search.score_cache import Score, ScoreRequest
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import STATE
 from longctx.store.result_cache import ResultCache
@@ -122,26 +124,44 @@ def objective_for(
     return Distillation(model, factors, data, held_out, math.ceil(data.settings.step_count(3 * data.length)))
 
 
-def train(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> Trained:
-    """One model is held at a time. The result keeps the base's own precision."""
-    runtime, base, saved = ctx.recipe.runtime, ctx.base, Path(parent.source) / ADAPTERS
+def _continued(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> Distillation:
+    """The base under `factors`, with the adapters as the parent left them."""
+    base, saved = ctx.base, Path(parent.source) / ADAPTERS
     only_merged = parent.digest != base.digest and not saved.exists()
     earlier = [copy.deepcopy(projections(each.weights())) for each in (base, parent) if only_merged]
-    model = base.load(runtime)
+    model = base.load(ctx.recipe.runtime)
     data = data_for(ctx, base.manifest.window, window, _samples(ctx, model))
     held_out = replace(data, text=ctx.splits.validation, seed=ctx.recipe.seed, samples=NO_SAMPLES)
     objective = objective_for(model, factors, data, held_out)
-    adapters = objective.module
     if earlier:
-        adapters.continue_from(*earlier)
+        objective.module.continue_from(*earlier)
     elif parent.digest != base.digest:
-        adapters.load_state_dict(load_file(saved), strict=False)
-    del earlier
+        objective.module.load_state_dict(load_file(saved), strict=False)
+    return objective
+
+
+def adapted_fitness(ctx: StageContext, parent: Checkpoint) -> Score:
+    """A race's windows become blocks of training. Validation and selection come after all of them, on other text."""
+    settings, identity = ctx.settings.search, RopeFactors.identity(geometry_of(parent.config).pairs)
+    adaptation = Adaptation(_continued(ctx, parent, identity, ctx.stage.target), settings.adaptation_steps)
+
+    def score(request: ScoreRequest) -> list[float]:
+        if request.pool == "fit":
+            return [adaptation.loss(request.factors, request.window + 1, 0)]
+        return [adaptation.loss(request.factors, settings.windows, request.window + 1)]
+
+    return score
+
+
+def train(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, window: int) -> Trained:
+    """One model is held at a time. The result keeps the base's own precision."""
+    objective = _continued(ctx, parent, factors, window)
+    adapters = objective.module
     console.say(f"{ctx.stage}: distilling into the queries and keys for up to {len(objective):,} steps")
-    optimise(objective, ctx.settings.train, runtime, ctx.folder / STATE, ctx.metrics, ctx.recipe.seed)
+    optimise(objective, ctx.settings.train, ctx.recipe.runtime, ctx.folder / STATE, ctx.metrics, ctx.recipe.seed)
     for adapter in adapters.each:
         adapter.heads = adapter.heads.without_modules()
-    del objective, model
-    merged = base.weights()
+    del objective
+    merged = ctx.base.weights()
     adapters.merge_into(projections(merged))
     return Trained(merged, {ADAPTERS: adapters.matrices()})

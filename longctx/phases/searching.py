@@ -13,17 +13,16 @@ from longctx.config.sections.gate import GateSettings
 from longctx.config.sections.search import SearchSettings
 from longctx.errors import LongctxError
 from longctx.evals import intervals
-from longctx.model.language import LanguageModel
 from longctx.phases.context import StageContext
 from longctx.rope import baselines
 from longctx.rope.exchange import read_factors
 from longctx.rope.factors import RopeFactors
 from longctx.rope.geometry import Geometry
 from longctx.runtime import console, processes
-from longctx.search.fitness import POSITION_BINS, Fitness, SearchWindows
+from longctx.search.fitness import POSITION_BINS, SearchWindows
 from longctx.search.portable import PortableSpace
 from longctx.search.run import SEARCHED, Outcome, Problem, most_work, run_search, work_done
-from longctx.search.score_cache import ScoreCache
+from longctx.search.score_cache import Score, ScoreCache
 from longctx.store.checkpoint import Manifest
 from longctx.store.folder import BEST_SO_FAR, SEARCH, read_search
 
@@ -66,8 +65,23 @@ def _ramp_problem(windows: SearchWindows, geometry: Geometry) -> Problem:
     return replace(problem, floors=latest.factors, ceilings=earliest.factors, polish_steps=0, refine_steps=0)
 
 
+def _adapted_problem(windows: SearchWindows, geometry: Geometry, parent: Manifest) -> Problem:
+    """The seeds lie far apart, and nothing holds a child near them."""
+    settings, target = windows.settings, windows.span
+    if settings.strategy != "memetic" or settings.portable:
+        raise LongctxError("search.adaptation_steps needs the memetic strategy, and does not go with --portable.")
+    usual = baselines.smooth_ramp(geometry, target)
+    seeds = [usual, baselines.closed_forms(geometry, target)["YaRN"], *baselines.ramp_family(geometry, target)]
+    if parent.factors:
+        seeds.append(baselines.stretched(parent.factors, target / parent.window)["parent stretched in proportion"])
+    problem = _problem(windows, geometry, target, {"ramp": usual}, seeds)
+    return replace(problem, select_windows=settings.select_windows, report_windows=0, polish_steps=0, refine_steps=0)
+
+
 def extension_problem(windows: SearchWindows, geometry: Geometry, parent: Manifest) -> Problem:
     target = windows.span
+    if windows.settings.adaptation_steps:
+        return _adapted_problem(windows, geometry, parent)
     if windows.settings.portable:
         if windows.settings.init_factors:
             raise LongctxError("--portable starts from YaRN, so it takes no --init-factors.")
@@ -112,15 +126,14 @@ def _comparison(outcome: Outcome) -> list[dict[str, Any]]:
     return rows
 
 
-def search(
-    ctx: StageContext, load: Callable[[], LanguageModel], windows: SearchWindows, problem: Problem
-) -> RopeFactors:
+def search(ctx: StageContext, load: Callable[[], Score], windows: SearchWindows, problem: Problem) -> RopeFactors:
     """Find factors, or return those that this stage has already found."""
     if done := processes.on_main(lambda: read_search(ctx.folder)):
         return RopeFactors.from_dict(done["factors"])
     settings = windows.settings
-    console.say(f"{ctx.stage}: {settings.strategy} search at {windows.span:,} on {windows.kind('fit')} windows")
-    fitness = Fitness(load(), windows)
+    how = "after a short adaptation" if settings.adaptation_steps else f"on {windows.kind('fit')} windows"
+    console.say(f"{ctx.stage}: {settings.strategy} search at {windows.span:,} {how}")
+    fitness = load()
     final_cost = (windows.batch("select", 0).ids.numel() / windows.batch("fit", 0).ids.numel()) ** _COST_GROWTH
     total = 60 * settings.minutes if settings.minutes else most_work(problem, settings, final_cost)
     with ctx.snapshots("search").resumed() as snapshots:

@@ -16,7 +16,7 @@ from longctx.config.tables import Table
 from longctx.errors import LongctxError
 from longctx.plan.costs import Costs
 
-_SEARCH_SHARE = 0.02
+_SEARCH_SHARE, _ADAPTED_SEARCH_SHARE = 0.02, 0.15
 _RECOVERY_SHARE = 0.45
 """This share of the training time goes to `recover`."""
 _FEWEST_STEPS, _MOST_STEPS = 3, 10**8
@@ -54,14 +54,14 @@ class Schedule:
             self.keys[stage][key] = value
 
     def _add_search(self, stage: Stage, seconds: float) -> None:
-        settings = stage.settings(self.recipe).search
+        settings, train = stage.settings(self.recipe).search, stage.settings(self.recipe).train
         if settings.minutes:
             self.lines.append((f"{stage}: search, as set", 60 * settings.minutes))
             return
         fewest = settings.generations if self._is_typed(stage, "search.generations") else 0
         for generations in range(settings.generations, fewest - 1, -1):
-            cost = self.costs.search(settings.model_copy(update={"generations": generations}), stage.target)
-            if cost <= _SEARCH_SHARE * seconds:
+            cost = self.costs.search(settings.model_copy(update={"generations": generations}), stage.target, train)
+            if cost <= (_ADAPTED_SEARCH_SHARE if settings.adaptation_steps else _SEARCH_SHARE) * seconds:
                 break
         self._choose(stage, "search.generations", generations)
         self.lines.append((f"{stage}: search, with generations after its seeds: {generations}", cost))

@@ -11,6 +11,7 @@ from longctx.config.sections.search import SearchSettings
 from longctx.config.sections.train import TrainSettings
 from longctx.config.suites import load_suite
 from longctx.data.questions import read_questions
+from longctx.distil.adaptation import PASSAGES_A_SCORE
 from longctx.distil.objective import CALIBRATING_ROWS
 from longctx.evals import drift, passes, questions, retrieval, splicing
 from longctx.evals.context import Layout
@@ -20,6 +21,7 @@ from longctx.runtime import processes
 from longctx.search.run import Problem, most_work
 
 _ANSWER_TOKENS, _QUESTION_TOKENS, _NEEDLE_TOKENS, _CHARACTERS_A_TOKEN = 8, 16, 24, 4
+_ADAPTED_SEEDS = 6
 _LOADS_A_STAGE = 8
 """Loading, saving and checking weights, in units of one load."""
 _SUSTAINED = 1.08
@@ -103,10 +105,22 @@ class Costs:
     def gate(self, gate: GateSettings, window: int) -> float:
         return self.suite(gate, window) + self.measurements(gate, window)
 
-    def search(self, settings: SearchSettings, span: int) -> float:
+    def adapted_search(self, settings: SearchSettings, train: TrainSettings) -> float:
+        """Each seed and child trains for one window, and at most half of them go on each time the windows double."""
+        pace, own, (_, mutations, crossovers) = self.pace, train.distil, settings.brood
+        entrants = _ADAPTED_SEEDS + settings.generations * (mutations + crossovers)
+        blocks = entrants * (1 + math.log2(settings.windows) / 2) + settings.windows
+        scores = blocks + (settings.generations + 1) * settings.windows + 3 * settings.select_windows
+        steps = blocks * settings.adaptation_steps * (pace.step_row + pace.update)
+        rows = 2 * own.text_rows + own.drill_rows / 3 + 1.5 * CALIBRATING_ROWS
+        return _SUSTAINED * (steps + scores * PASSAGES_A_SCORE * pace.step_row / 2 + rows * pace.record)
+
+    def search(self, settings: SearchSettings, span: int, train: TrainSettings) -> float:
         """An upper bound: it takes no account of early stopping or of the search's own time budget."""
         if settings.space == "YaRN":
             return 0
+        if settings.adaptation_steps:
+            return self.adapted_search(settings, train)
         real = settings.real_tokens(span)
         longest = span if settings.confirm else real
         fitted = settings.rows * (self.pace.prefill(real) + (settings.positions or real) * self.pace.head)

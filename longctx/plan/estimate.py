@@ -119,7 +119,10 @@ def _phases(
         first, settings = stage == PRETRAIN, stage.settings(recipe)
         length, span = stage.target or (base_window if first else window), stage.target or base_window
         if "search" in stage.phases and getattr(settings, "short_set", True):
-            yield stage.name, replace(model.search(settings.search, span), flops=costs.search(settings.search, span))
+            phase = model.search(settings.search, span)
+            if settings.search.adaptation_steps:
+                phase = replace(model.training(settings.train, base_window, span), name=phase.name, disk=0)
+            yield stage.name, replace(phase, flops=costs.search(settings.search, span, settings.train))
         if first and not recipe.model.pretrains:
             yield stage.name, model.rewriting()
         if stage.trains(recipe):

@@ -77,6 +77,12 @@ def ramp_turns(geometry: Geometry, target: int) -> float:
     return min(max(2 * target / geometry.window, 4.5), 8)
 
 
+def ramp_family(geometry: Geometry, target: int) -> list[RopeFactors]:
+    """A later ramp, an earlier one, and a higher one."""
+    turns = ramp_turns(geometry, target)
+    return [smooth_ramp(geometry, target, *shape) for shape in ((0.55 * turns, 1), (1.8 * turns, 1), (turns, 1.5))]
+
+
 def smooth_ramp(geometry: Geometry, target: int, turns: float | None = None, headroom: float = 1.0) -> RopeFactors:
     """1 for pairs that make `turns` or more in the base's window, rising to their most for those that make one.
 

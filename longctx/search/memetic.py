@@ -118,7 +118,7 @@ def memetic(
         try:
             if generation:
                 size = settings.step_size * _STEP_DECAY ** min(generation - 1, 5)
-                if settings.gradient_steps and search.gradients_fit:
+                if settings.descent_steps and search.gradients_fit:
                     population = (
                         search.descend(population[: settings.elites], size, settings.gradient_steps) + population
                     )

@@ -136,7 +136,7 @@ def most_work(problem: Problem, settings: SearchSettings, final_cost: float) -> 
     if settings.strategy == "genetic":
         return comparing + settings.windows * (settings.population + settings.generations * (mutations + crossovers))
     steps = problem.polish_steps * final_cost or problem.refine_steps
-    steps += settings.generations * settings.elites * settings.gradient_steps
+    steps += settings.generations * settings.elites * settings.descent_steps
     racing = 2 * len(problem.seeds) + 2 * settings.generations * (mutations + crossovers + settings.windows)
     return comparing + _GRADIENT_COST * steps + racing
 

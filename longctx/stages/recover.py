@@ -18,7 +18,7 @@ from longctx.phases.base import Base
 from longctx.phases.context import StageContext
 from longctx.rope.factors import RopeFactors
 from longctx.runtime import devices
-from longctx.search.fitness import SearchWindows
+from longctx.search.fitness import Fitness, SearchWindows
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.figures import Figure
 from longctx.store.result_cache import ResultCache
@@ -52,7 +52,7 @@ def _short_set(ctx: StageContext, model: PreTrainedModel, parent: Checkpoint, lo
     windows = _search_windows(ctx, parent.manifest.base_window, long.attention_scale)
     problem = searching.short_problem(windows, geometry_of(parent.config), long, parent.manifest.window)
     scorer = LanguageModel(model, ctx.recipe.runtime).requires_grad_(False)
-    return searching.search(ctx, functools.partial(scorer.to, devices.device()), windows, problem)
+    return searching.search(ctx, lambda: Fitness(scorer.to(devices.device()), windows), windows, problem)
 
 
 def _short_perplexity(ctx: StageContext, checkpoint: Checkpoint, factors: RopeFactors | None) -> float:

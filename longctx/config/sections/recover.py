@@ -13,7 +13,7 @@ from longctx.config.sections.train import TrainSettings
 class RecoverSettings(StageSettings):
     PHASES = ("train", "search", "gate")
     FOLLOWS = True
-    UNREAD = ("search.attention_scale",)
+    UNREAD = ("search.attention_scale", "search.adaptation_steps")
 
     enabled: bool = True
     """Whether `longctx run` includes the stage."""

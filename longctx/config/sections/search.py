@@ -8,6 +8,7 @@ from longctx.config.sections.base import Positive, Weight, Whole
 from longctx.config.sections.windows import WindowSettings
 
 _MEMETIC_ONLY = ("elites", "gradient_steps", "step_size", "calm_above", "polish_steps", "racing", "patience")
+_FROZEN_ONLY = ("fitness", "rows", "positions", "elites", "gradient_steps", "polish_steps", "confirm", "report_windows")
 
 
 class SearchSettings(WindowSettings):
@@ -21,6 +22,8 @@ class SearchSettings(WindowSettings):
     """The loss on text, on a planted passkey's answer, or both."""
     needle_weight: Weight = 1.0
     """The weight of the answer's loss under `both`."""
+    adaptation_steps: Annotated[int, Field(ge=0, le=10_000)] = 0
+    """If not 0, a `memetic` race scores each candidate after this many `distil` steps a window, over all factors."""
     windows: Positive = 5
     """Windows that score a `genetic` candidate, or the survivors of a `memetic` race."""
     rows: Positive = 1
@@ -78,8 +81,15 @@ class SearchSettings(WindowSettings):
         parents, mutations, crossovers = (u if g is None else g for g, u in zip(given, usual, strict=True))
         return parents, mutations, crossovers
 
+    @property
+    def descent_steps(self) -> int:
+        """Each gradient step would need an adaptation of its own, so an adapted search takes none."""
+        return 0 if self.adaptation_steps else self.gradient_steps
+
     def idle(self, key: str) -> str | None:
         if self.space == "YaRN" and key not in ("space", "portable"):
             return "search.space is YaRN"
+        if self.adaptation_steps and key in _FROZEN_ONLY:
+            return "search.adaptation_steps is set"
         other = _MEMETIC_ONLY if self.strategy == "genetic" else ("population",)
         return f"the search's strategy is {self.strategy}" if key in other else None
