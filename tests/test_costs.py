@@ -27,7 +27,7 @@ SMOL = Costs(Pace(2.1e8, 3.5e4, 5.7e7, 2.7e8, record=2e11, step_row=3e11).at_rat
 
 def test_a_suite_is_priced_as_one_prefill_and_whole_trials_as_many():
     spliced, whole = (SMOL.gate(GateSettings(whole_trials=each), 32_768) for each in (False, True))
-    assert 1 < spliced / SMOL.pace.prefill(32_768) < 1.2 and whole > 10 * spliced
+    assert 1 < spliced / SMOL.pace.prefill(32_768) < 1.5 and whole > 10 * spliced
 
 
 def test_a_budget_gives_every_gate_its_full_trials_and_training_the_rest():

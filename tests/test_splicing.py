@@ -1,5 +1,6 @@
 """Many trials for one prefill: spliced needles, cut caches, and a prefill that is stopped and resumed."""
 
+import shutil
 import signal
 
 import pytest
@@ -8,10 +9,11 @@ import torch.nn.functional as F
 from support import checkpoint_of, ours, ramp, stock, tokens
 from torch.testing import assert_close
 
+import longctx
 from longctx.config.suites import load_suite
 from longctx.errors import Interrupted
 from longctx.evals import retrieval
-from longctx.evals.splicing import SplicingEvaluator
+from longctx.evals.splicing import MARGIN, SplicingEvaluator
 from longctx.examples.needles import Prompter
 from longctx.model.branches import Branch
 from longctx.model.cache import KeyValues
@@ -84,9 +86,9 @@ def test_every_spliced_trial_has_its_own_needles_at_its_depth_and_its_exact_leng
     keys = [tokenizer.decode(evaluator.draw(trial).needles[0]) for trial in trials]
     for trial, (prompt, branch, count) in zip(trials, calls[0], strict=True):
         assert branch.start + len(branch.ids) + count == trial.length
-        if branch.splices:
-            depth = branch.splices[evaluator.draw(trial).task.asked][0] / trial.length
-            assert depth == pytest.approx(trial.depth, abs=0.1)
+        own = torch.from_numpy(evaluator.prompt(trial)[0])
+        for low, high in evaluator.document(evaluator.draw(trial))[1]:
+            assert torch.equal(prompt[max(0, low - MARGIN) : high + MARGIN], own[max(0, low - MARGIN) : high + MARGIN])
         assert [key in tokenizer.decode(prompt) for key in keys] == [each is trial for each in trials]
 
 
@@ -122,6 +124,25 @@ def test_a_stopped_prefill_goes_on_from_its_last_whole_save(tmp_path, family, ev
         resumed.report = reported.append
         assert_close(resumed.losses(DOCUMENT, BRANCHES, 68), expected, atol=0, rtol=0)
         assert reported == shares[start // 16 :]
+
+
+def test_a_gate_that_a_signal_stops_in_a_prefill_resumes_there(cli, copied, monkeypatch):
+    expected, safe_point = longctx.run_status(copied)[-1].verdict.trials, SavedPrefill.safe_point
+    (copied / "recover" / "verdict.json").unlink()
+    for snapshot in copied.glob("recover/state/gate-*"):
+        shutil.rmtree(snapshot)
+
+    def stopped(self, caches):
+        if caches[0].length == 256:
+            monkeypatch.undo()
+            signal.raise_signal(signal.SIGTERM)
+        safe_point(self, caches)
+
+    monkeypatch.setattr(SavedPrefill, "safe_point", stopped)
+    assert cli("run", "--run-dir", copied, "--set=runtime.prefill_chunk=128").code == 143
+    resumed = cli("run", "--run-dir", copied)
+    assert resumed.code == 0 and "Resuming a prefill at token 256" in resumed.err
+    assert longctx.run_status(copied)[-1].verdict.trials == expected and not list(copied.glob("*/state/prefills"))
 
 
 def test_an_offloaded_cache_moves_no_more_often_for_many_questions_than_for_one(monkeypatch):

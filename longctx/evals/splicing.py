@@ -1,7 +1,7 @@
 """Many retrieval trials for one prefill.
 
-The prefill is the prompt of one whole trial. Each other trial masks that one's needles, runs its own at their depths
-against the cache, and asks its question where its length ends. The haystack after a spliced needle has not seen it.
+The prefill is the prompt of one whole trial. Each other trial runs its own tokens against that cache, around its
+needles and over the whole trial's, and asks where its length ends. The haystack further on has not seen its needles.
 """
 
 import itertools
@@ -13,13 +13,14 @@ import numpy as np
 import torch
 
 from longctx.data.stops import stop_tokens
-from longctx.evals.planting import sentence_start
 from longctx.evals.retrieval import SPLICED, WHOLE, Draw, Evaluator, Generate, Trial
 from longctx.model.branches import Branch, Spans
 from longctx.model.decode import Decoder
 
 LONGEST_WHOLE = 512
 """Up to this length a prefill costs little more than its answer, so every trial is whole."""
+MARGIN = 16
+"""Tokens on each side of a needle that are run with it."""
 
 
 def _question_start(draw: Draw) -> int:
@@ -38,14 +39,15 @@ class SplicingEvaluator(Evaluator):
 
         return [list(group) for _, group in itertools.groupby(trials, shared)]
 
-    def _spliced(self, draw: Draw, document: np.ndarray, planted: Spans) -> Branch:
-        head, end = len(draw.task.head), _question_start(draw)
-        splices, taken, earliest = [], 0, head
-        for needle, offset in zip(draw.needles, draw.offsets, strict=True):
-            start = max(earliest, head + sentence_start(self.prompter.tokenizer, document[head:end], offset + taken))
-            splices.append((start, torch.from_numpy(needle)))
-            taken, earliest = taken + len(needle), start + len(needle)
-        return Branch(torch.from_numpy(draw.task.tail), planted, end, tuple(splices))
+    def _spliced(self, draw: Draw, planted: Spans) -> Branch:
+        """The trial's own whole prompt, but only around its needles and where the `planted` ones are."""
+        own, needles = self.document(draw)
+        is_run = np.zeros(len(own), bool)
+        for low, high in [*planted, *((max(0, low - MARGIN), high + MARGIN) for low, high in needles)]:
+            is_run[low:high] = True
+        spans = np.flatnonzero(np.diff(is_run, prepend=False, append=False)).reshape(-1, 2).tolist()
+        splices = tuple((low, torch.from_numpy(own[low:high].copy())) for low, high in spans)
+        return Branch(torch.from_numpy(draw.task.tail), start=len(own), splices=splices)
 
     def run_group(self, generate: Generate, group: Sequence[Trial]) -> list[dict[str, Any]]:
         if len(group) == 1:
@@ -55,10 +57,11 @@ class SplicingEvaluator(Evaluator):
         whole = next(draw for trial, draw in zip(group, draws, strict=True) if trial.length == total)
         ends = list(map(_question_start, draws))
         document, planted = self.document(whole, max(ends) - _question_start(whole))
-        branches = [self._spliced(draw, document, planted) for draw in draws]
         branches = [
-            replace(branch, masked=(), splices=()) if draw is whole else branch
-            for draw, branch in zip(draws, branches, strict=True)
+            Branch(torch.from_numpy(draw.task.tail), start=end)
+            if draw is whole
+            else self._spliced(replace(draw, start=whole.start), planted)
+            for draw, end in zip(draws, ends, strict=True)
         ]
         counts = [trial.length - end - len(each.ids) for trial, end, each in zip(group, ends, branches, strict=True)]
         stop = stop_tokens(self.prompter.tokenizer)

@@ -17,7 +17,11 @@ from longctx.model.language import LanguageModel
 Partial = tuple[Tensor, Tensor]
 """Attention over some of the keys, [rows, key heads, queries, width], and the log of each query's softmax total."""
 Spans = tuple[tuple[int, int], ...]
+Stretch = tuple[slice | Tensor, Tensor | None]
+"""Some keys of the prefix, and the [rows, tokens] that do not see them, if there are any."""
 _UNSEEN = -1e30
+_GATHERED_BELOW = 1024
+"""Fewer keys than this cost less to copy than a call of the kernel does."""
 _MERGED_ELEMENTS = 2**22
 
 
@@ -103,15 +107,21 @@ class Branches:
         args = AttentionArgs(attend=functools.partial(self._attend, self._stretches(), functools.cache(self._window)))
         return self.stack.normalize(self.stack.run(self.stack.embed(batch.ids), batch, args, range(self.stack.depth)))
 
-    def _stretches(self) -> list[tuple[slice, Tensor | None]]:
-        """The stretches of the prefix that a new token sees, each with the [rows, tokens] that do not, if any."""
-        edges, starts = self._edges.tolist(), self._starts[:, self._columns]
+    def _stretches(self) -> list[Stretch]:
+        """The parts of the prefix that a new token sees. Short ones that the same tokens see are gathered into one."""
+        edges, starts, device = self._edges.tolist(), self._starts[:, self._columns], self.model.device
         seen = self._shown.T[:-1, :, None] & (self._edges[1:, None, None] <= starts)  # [stretches, rows, tokens]
-        some, every = (each(seen.flatten(1), 1).tolist() for each in (torch.any, torch.all))
-        unseen = (~seen).to(self.model.device)
-        return [
-            (slice(edges[at], edges[at + 1]), None if every[at] else unseen[at]) for at in range(len(seen)) if some[at]
-        ]
+        alike: dict[int | bytes, list[int]] = {}
+        for at in seen.flatten(1).any(1).nonzero()[:, 0].tolist():
+            is_short = edges[at + 1] - edges[at] < _GATHERED_BELOW
+            alike.setdefault(seen[at].numpy().tobytes() if is_short else at, []).append(at)
+        found = []
+        for first, *others in alike.values():
+            keys: slice | Tensor = slice(edges[first], edges[first + 1])
+            if others:
+                keys = torch.cat([torch.arange(edges[at], edges[at + 1]) for at in (first, *others)]).to(device)
+            found.append((keys, None if seen[first].all() else ~seen[first].to(device)))
+        return found
 
     def _window(self, window: int) -> list[tuple[int, Tensor]]:
         """For a sliding layer: each start, and which of the keys before it are visible, as [rows, tokens, keys]."""
@@ -125,7 +135,7 @@ class Branches:
 
     def _attend(
         self,
-        stretches: Sequence[tuple[slice, Tensor | None]],
+        stretches: Sequence[Stretch],
         windows: Callable[[int], list[tuple[int, Tensor]]],
         inputs: AttentionInputs,
     ) -> Tensor:
@@ -157,7 +167,7 @@ def _in_windows(q: Tensor, cache: KeyValues, windows: Sequence[tuple[int, Tensor
 def _in_stretches(
     q: Tensor,
     cache: KeyValues,
-    stretches: Sequence[tuple[slice, Tensor | None]],
+    stretches: Sequence[Stretch],
     scale: float,
     kernel: torch.dtype | None,
 ) -> Iterator[Partial]:

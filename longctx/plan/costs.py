@@ -54,7 +54,8 @@ class Costs:
                 spliced[length] = count
         for _, alike in itertools.groupby(spliced, lambda length: length > self.base_window):
             lengths = list(alike)
-            count, needles = sum(spliced[each] for each in lengths), suite.keys * suite.values * _NEEDLE_TOKENS
+            count = sum(spliced[each] for each in lengths)
+            needles = suite.keys * suite.values * 2 * (_NEEDLE_TOKENS + splicing.MARGIN)
             asking = self._asking(count, _ANSWER_TOKENS, lengths[-1])
             rounds.append(asking + self.pace.branches(count * needles, lengths[-1]))
         short = min(window, retrieval.CONTROL_LENGTH)
