@@ -10,7 +10,7 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: SHARDED_STATE_DICT
-  fsdp_cpu_ram_efficient_loading: false
+  fsdp_cpu_ram_efficient_loading: true
   fsdp_activation_checkpointing: false # runtime.checkpointing does this
 parallelism_config:
   parallelism_config_dp_replicate_size: 1

@@ -19,6 +19,7 @@ from longctx.config.sections.runtime import RuntimeSettings
 from longctx.export import shards
 from longctx.export.hf import write_hf
 from longctx.model import attention, build
+from longctx.phases import training
 from longctx.runtime import devices
 
 SEVEN_B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 32}
@@ -38,7 +39,7 @@ FSDP2 = {
     "FSDP_VERSION": "2",
     "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP",
     "FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT",
-    "FSDP_CPU_RAM_EFFICIENT_LOADING": "false",
+    "FSDP_CPU_RAM_EFFICIENT_LOADING": "true",
     "FSDP_RESHARD_AFTER_FORWARD": "true",
 }
 
@@ -199,6 +200,14 @@ def test_fsdp2_on_two_processes_follows_one_through_a_kill_to_the_export(cli, re
     )
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one/recover/checkpoint", "hf"))
     assert max(float((one[name] - two[name]).norm() / one[name].norm()) for name in one) < 1e-3
+
+
+def test_a_process_that_receives_its_shards_loads_no_wide_copy(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr("longctx.runtime.processes.is_main", lambda: False)
+    for name, value in FSDP2.items():
+        monkeypatch.setenv(name, value)
+    parent = longctx.Checkpoint.open(checkpoint_of(tmp_path / "ckpt", stock().to(torch.bfloat16), tokenizer))
+    assert training.start_from(None, parent).dtype == torch.bfloat16
 
 
 def test_lora_trains_on_a_frozen_base_in_bf16(cli, recipe, tokenizer, books, tmp_path):

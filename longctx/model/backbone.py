@@ -92,6 +92,10 @@ class Backbone(nn.Module):
     def device(self) -> torch.device:
         return self.model.device
 
+    def tie_weights(self) -> None:
+        """Accelerate calls this after it has replaced the parameters to shard them."""
+        self.model.tie_weights()
+
     def install(self, factors: RopeFactors, short: RopeFactors | None = None) -> None:
         self.spec.require_extensible()
         self.rotary.install(factors, short)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import patch_environment
 from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -114,7 +115,8 @@ def load_model(
     """The model `name` from `folder` or a `state_dict`, and the stored tensors that it has no place for."""
     if len(_LOADED):
         devices.release_memory()
-    with explained(f"load the weights of {name}"):
+    # With that setting transformers would leave the weights empty in all processes but the first.
+    with explained(f"load the weights of {name}"), patch_environment(fsdp_cpu_ram_efficient_loading="false"):
         loader = auto_class(config) if folder else type(skeleton(config))
         model, found = loader.from_pretrained(
             folder,

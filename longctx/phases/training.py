@@ -85,10 +85,24 @@ def validator(text: list[Batch], needles: list[Batch], max_tokens: int) -> Valid
 
 def start_from(ctx: StageContext, parent: Checkpoint) -> PreTrainedModel:
     """In fp32, but for the frozen base of a LoRA. FSDP wants one type in each layer, so there it is fp32 too."""
+    if devices.receives_shards():
+        return parent.weights()  # mapped from the files, whose pages all processes share
     runtime, count = ctx.recipe.runtime, build.parameter_counts(build.skeleton(parent.config))[0]
     narrow = frozen.held_as(parent.config, runtime, count, devices.on_gpu()) in ("bf16", "4bit")
     adapts = ctx.settings.train.lora_rank and not devices.shards_weights()
     return parent.weights(torch.bfloat16 if narrow and adapts else torch.float32)
+
+
+def _follow_first_process(model: LanguageModel) -> None:
+    """Under FSDP, make this model like the first process's, which may be the only one that is in fp32."""
+    path, buffers = processes.on_main(lambda: (model.spec.path, dict(model.named_buffers())))
+    if devices.receives_shards():
+        if model.extensible:
+            model.take(path)
+        for name, buffer in model.named_buffers():
+            buffer.data = buffers[name]
+        for parameter in model.parameters():
+            parameter.data = torch.empty(parameter.shape)  # never written, so it takes no memory
 
 
 def fit(
@@ -98,7 +112,10 @@ def fit(
     factors: RopeFactors | None = None,
     chat_validation: Corpus | Conversations | None = None,
 ) -> PreTrainedModel:
-    """Train the model that `start` builds, under `factors`, and return it with any adapters merged."""
+    """Train the model that `start` builds, under `factors`, and return it with any adapters merged.
+
+    Under FSDP only the first process, which saves it, gets the whole model, unless all search for a short set on it.
+    """
     settings, runtime, seed = mixture.settings, ctx.recipe.runtime, ctx.recipe.seed
     turn_tokens = mixture.whole.tokens_among(ctx.tokenizer.added_tokens_decoder) if mixture.whole else []
     stock = start()
@@ -107,9 +124,12 @@ def fit(
         f"{ctx.stage}: training {total:,} parameters ({inner:,} without embeddings) for {len(mixture):,} steps of "
         f"up to {mixture.slot_tokens * settings.batch_rows:,} tokens on {mixture.window_kind} windows"
     )
-    if stock.dtype != torch.float32 and not devices.on_gpu():
+    narrow = stock.dtype != torch.float32 and not devices.shards_weights()
+    if narrow and not devices.on_gpu():
         frozen.compute_in_float32(stock)
-    model = LanguageModel(stock.to(devices.device()) if stock.dtype != torch.float32 else stock, runtime)
+    model = LanguageModel(stock.to(devices.device()) if narrow else stock, runtime)
+    if devices.shards_weights():
+        _follow_first_process(model)
     adapters = choose_trainable(stock, settings, seed, turn_tokens)
     if factors:
         model.install(factors)
@@ -118,12 +138,15 @@ def fit(
     validate = validator(*mixture.validation(ctx.splits.validation, chat_validation), runtime.micro_batch_tokens)
     gathered = next_token.train(model, mixture, settings, validate, ctx.folder / STATE, ctx.metrics, seed)
     if gathered is not None:  # FSDP left shards in `stock`, and gave the whole to the first process alone
+        for_all = getattr(ctx.settings, "short_set", False)
+        if not (for_all or processes.is_main()):
+            return stock
         del model
-        stock = start()
+        stock = start().float()
         adapters = choose_trainable(stock, settings, seed, turn_tokens)
         for name, tensor in stock.state_dict().items():
-            whole = gathered.get(f"model.{name}", tensor) if processes.is_main() else tensor
-            tensor.copy_(broadcast(whole.to(devices.device(), tensor.dtype)))
+            whole = gathered.get(f"model.{name}", tensor)
+            tensor.copy_(broadcast(whole.to(devices.device(), tensor.dtype)) if for_all else whole)
     stock.zero_grad()
     return merged(stock, adapters).to(torch.device("cpu"))
 

@@ -133,6 +133,12 @@ def shards_weights() -> bool:
     return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
 
 
+def receives_shards() -> bool:
+    """FSDP sends this process its shards from the first, so it need not load the weights."""
+    sent = os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() == "true"
+    return shards_weights() and sent and not processes.is_main()
+
+
 def context_parallel_size() -> int:
     return int(os.environ.get("PARALLELISM_CONFIG_CP_SIZE", "1"))
 
