@@ -58,7 +58,7 @@ if __name__ == "__main__":
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         folder, gguf = Path(scratch) / "hf", Path(scratch) / "model.gguf"
-        print(longctx.export_checkpoint(args.ckpt, folder)["notes"][0])
+        print(longctx.export_checkpoint(args.ckpt, folder, dtype="float32")["notes"][-2])
         for python in args.python:
             version, whole, half, same = json.loads(
                 output(python, "-I", "-c", STOCK, folder, args.book, args.length).splitlines()[-1]
@@ -67,7 +67,7 @@ if __name__ == "__main__":
                 (f"transformers {version}", f"{whole:.4f}", f"{ours:.4f} (longctx)", f"{whole / ours - 1:+.4%}", same)
             )
         if shutil.which("llama-perplexity") and "--format gguf" in (folder / "README.md").read_text():
-            longctx.export_checkpoint(args.ckpt, gguf, "gguf")
+            longctx.export_checkpoint(args.ckpt, gguf, "gguf", dtype="float32")
             said = output(
                 "llama-perplexity", "-m", gguf, "-f", args.book, "-c", args.length, "--chunks", 1, "--no-escape"
             )

@@ -195,10 +195,9 @@ def test_fsdp2_on_two_processes_follows_one_through_a_kill_to_the_export(cli, re
     for stage in ("pretrain", "extend-384", "recover"):
         one, two = ([row["loss"] for row in rows(tmp_path / name, stage)] for name in ("one", "two"))
         assert two == pytest.approx(one, rel=1e-3)
-    write_hf(
-        longctx.Checkpoint.open(tmp_path / "two/recover/checkpoint"), tmp_path / "hf", torch.float32, two_sets=False
-    )
-    one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one/recover/checkpoint", "hf"))
+    for name in ("one", "two"):
+        longctx.export_checkpoint(tmp_path / name, tmp_path / f"{name}-hf")
+    one, two = (load_file(tmp_path / f"{name}-hf/model.safetensors") for name in ("one", "two"))
     assert max(float((one[name] - two[name]).norm() / one[name].norm()) for name in one) < 1e-3
 
 
