@@ -20,7 +20,7 @@ lint: setup
 # With a network, and the Python version of the GPU machine: all that gpu-check needs besides torch, transformers and
 # Accelerate.
 gpu-kit:
-	$(PYTHON) -m pip install --quiet --upgrade --target $(KIT) --constraint constraints.txt pydantic pytest deap typer psutil
+	$(PYTHON) -m pip install --quiet --upgrade --target $(KIT) --constraint constraints.txt pydantic pytest hypothesis deap typer psutil
 	$(PYTHON) -m pip install --quiet --upgrade --target $(KIT) --constraint constraints.txt --no-deps pyarrow bitsandbytes
 
 # It installs nothing and needs no network. The kit goes last on the path, so the machine's own packages win.
