@@ -64,7 +64,7 @@ def test_existing_scaling_is_composed_in(kind):
     assert_close(halved.model.rotary_emb.inv_freq, base.model.rotary_emb.inv_freq / 2)
 
 
-@pytest.mark.parametrize(("ratio", "unscaled"), [(2, 15), (4, 13), (128, 13)])
+@pytest.mark.parametrize(("ratio", "unscaled"), [(4, 15), (16, 13), (128, 13)])
 def test_the_ramp_starts_earlier_for_a_longer_target_up_to_a_limit(ratio, unscaled):
     geometry = geometry_of(AutoConfig.for_model("llama", head_dim=64, max_position_embeddings=2048))
     assert smooth_ramp(geometry, ratio * 2048).factors.count(1) == unscaled

@@ -74,7 +74,7 @@ def abrupt_family(geometry: Geometry, target: int) -> dict[str, RopeFactors]:
 
 def ramp_turns(geometry: Geometry, target: int) -> float:
     """Where the ramp starts. A longer target needs more pairs that can tell far from near, and each costs drift."""
-    return min(max(2 * target / geometry.window, 4.5), 8)
+    return min(max(target / geometry.window / 2, 4.5), 8)
 
 
 def ramp_family(geometry: Geometry, target: int) -> list[RopeFactors]:
