@@ -106,7 +106,7 @@ def test_the_default_precision_is_the_checkpoints_own_and_its_check_copies_no_mo
 @pytest.mark.parametrize("format", ["hf", "adapter", "gguf", "ollama"])
 def test_a_full_disk_or_a_name_that_is_not_utf8_gets_one_message(distilled, tmp_path, format):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(longctx.LongctxError, match="a byte that is not UTF-8"):
+    with pytest.raises(longctx.LongctxError, match="is not UTF-8"):
         longctx.export_checkpoint(distilled, tmp_path / os.fsdecode(b"caf\xe9"), format)
     resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))  # writes fail as they do on a full disk
     try:

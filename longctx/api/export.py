@@ -11,7 +11,7 @@ from longctx.api.measure import base_of
 from longctx.config.recipes import Data, data_table
 from longctx.config.sections.data import DataSettings
 from longctx.data.splits import Splits
-from longctx.errors import LongctxError, check_text
+from longctx.errors import LongctxError
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
 from longctx.export import adapter, engines, ollama
 from longctx.export.card import model_card
@@ -105,7 +105,6 @@ def export_checkpoint(
             raise LongctxError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")
     path = files.user_path(out).resolve()
     files.refuse_occupied(path)
-    check_text("The path of --out", str(path))
     checkpoint = Checkpoint.open(resolve_checkpoint(ckpt))
     manifest, notes, gaps = checkpoint.manifest, list[str](), dict[int, float]()
     if two_sets and (format != "hf" or manifest.short_factors is None):

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from longctx.data.chat import turn_ender
 from longctx.errors import LongctxError
@@ -12,8 +13,9 @@ def _stated(source: str) -> list[int]:
     """Those of stock `generate`, which reads the model's config only where there is no generation config."""
     for name in ("generation_config.json", "config.json") if source else ():
         with suppress(OSError):
-            stated = GenerationConfig.from_pretrained(source, name).eos_token_id
-            return [stated] if isinstance(stated, int) else list(stated or ())
+            if cached_file(source, name):  # a folder may hold a tokenizer alone
+                stated = GenerationConfig.from_pretrained(source, name).eos_token_id
+                return [stated] if isinstance(stated, int) else list(stated or ())
     return []
 
 

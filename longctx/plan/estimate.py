@@ -47,8 +47,6 @@ class Plan:
     host_gib: float = 0
     disk_gib: float = 0
     """The run folder, with its snapshots. An export and the tokenized text come on top."""
-    export_host_gib: float = 0
-    export_disk_gib: float = 0
     minutes: float = 0
     chosen: dict[str, Any] = field(default_factory=dict)
     """The settings by which the `distil` recipe fits itself to the device."""
@@ -56,6 +54,8 @@ class Plan:
     recipe: str = ""
     steps: dict[str, int | None] = field(default_factory=dict)
     """The steps of each stage that trains. None is a budget in tokens or epochs."""
+    export_host_gib: float = 0
+    export_disk_gib: float = 0
 
     @property
     def peak_gib(self) -> float:
