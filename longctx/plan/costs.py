@@ -24,7 +24,7 @@ _ANSWER_TOKENS, _QUESTION_TOKENS, _NEEDLE_TOKENS, _CHARACTERS_A_TOKEN = 8, 16, 2
 _ADAPTED_SEEDS = 6
 _LOADS_A_STAGE = 8
 """Loading, saving and checking weights, in units of one load."""
-_SUSTAINED = 1.08
+_SUSTAINED = 1.18
 """Minutes of work run slower than a few seconds of it, most of all on a shared CPU."""
 
 
