@@ -210,3 +210,27 @@ def test_long_conversations_train_whole_and_lora_trains_the_token_that_ends_a_tu
     assert torch.nonzero(moved.any(1))[:, 0].tolist() == tokenizer.convert_tokens_to_ids(["<|open|>", "<|shut|>"])
     stops = json.loads((tuned / "generation_config.json").read_text())["eos_token_id"]
     assert stops == [0, tokenizer.convert_tokens_to_ids("<|shut|>")]
+
+
+@pytest.mark.parametrize("from_an_earlier_release", [False, True])
+def test_conversations_that_read_differently_stop_only_a_stage_that_this_release_began(
+    cli, tmp_path, books, tokenizer, interrupt, from_an_earlier_release
+):
+    tokenizer, model = templated(tokenizer), stock(vocab_size=403, max_position_embeddings=256)
+    base, chats = checkpoint_of(tmp_path / "base", model, tokenizer, ramp(model)), tmp_path / "a.jsonl"
+    chats.write_text("\n".join(json.dumps({"messages": [ASK | {"content": prose(n, 9)}, ANSWER]}) for n in range(40)))
+    changes = ["extend.targets=[]", "pretrain.gate.trials=1", f"finetune.data={chats}", "finetune.train.steps=4"]
+    changes += ["finetune.train.lengths=[128]", "finetune.gate.trials=1", "finetune.gate.min_accuracy=0"]
+    command = ["run-stage", "finetune", "--run-dir", tmp_path / "run"]
+    interrupt("finetune", "train", 2)
+    assert cli(*command, "--model", base, "--data", books, *(f"--set={each}" for each in changes)).code == 130
+    record = json.loads((path := tmp_path / "run/finetune/settings.json").read_text())
+    record["data"][-1] = "as it was read then"
+    if from_an_earlier_release:
+        del record["chat_reading"]
+    path.write_text(json.dumps(record))
+    resumed = cli(*command)
+    if from_an_earlier_release:
+        assert resumed.code == 0 and "read differently" in resumed.err and "Resuming from" in resumed.err
+    else:
+        assert resumed.code == 2 and "its chat part differs" in resumed.err

@@ -263,6 +263,17 @@ def test_each_question_of_a_drill_is_scored_and_sees_its_fact_and_no_other_quest
         assert tokenizer.decode(answer)[:2] in tokenizer.decode(shared)
 
 
+def test_about_half_of_the_drills_state_each_fact_in_a_wording_of_its_own(data_of, tokenizer):
+    writer, rng = data_of(tokenizer).needles, np.random.default_rng(0)
+    writer.words = ["".join(letters) for letters in itertools.product("qxz", repeat=6)]
+
+    def wordings(drawn):
+        return {re.sub("[^ ]*([qxzQXZ]{6}|[A-Z][aeiou]..[a-z][aeiou])[^ ]*", "", each.lead) for each in drawn}
+
+    counts = [len(wordings(writer.draw(rng, 8))) for _ in range(100)]
+    assert 35 < sum(count == 1 for count in counts) < 65 and 35 < sum(count >= 6 for count in counts) < 65
+
+
 def test_transfer_estimates_the_kl_divergence_of_a_small_change(objective_of):
     base = wide(hidden_size=64, initializer_range=0.08)
     factors = ramp(base, top=1, scale=1.05)

@@ -51,10 +51,10 @@ def _without_start_tokens(checkpoint: Checkpoint, data: Data) -> tuple[Checkpoin
 
 
 def _as_hf(
-    checkpoint: Checkpoint, partial: Path, out: Path, dtype: torch.dtype, two_sets: bool, notes: list[str]
-) -> dict[int, float]:
-    """Add to the `notes`, and return the differences from stock transformers."""
-    manifest, config = checkpoint.manifest, checkpoint.config
+    checkpoint: Checkpoint, partial: Path, out: Path, dtype: torch.dtype, two_sets: bool, earlier: list[str]
+) -> tuple[list[str], dict[int, float]]:
+    """All the notes, of which the card has the `earlier` ones too, and the differences from stock transformers."""
+    manifest, config, notes = checkpoint.manifest, checkpoint.config, [*earlier]
     notes += engines.faults(config, two_sets) if manifest.factors else []
     notes += [engines.SCALE_IN_KEYS] * write_hf(checkpoint, partial, dtype, two_sets)
     console.say("Checking the export with stock transformers in a fresh process")
@@ -65,7 +65,7 @@ def _as_hf(
     notes += engines.two_sets_behaviour(manifest.base_window) if two_sets else []
     serve = f"Serve it with: vllm serve {files.shell_word(out)} --max-model-len {manifest.window}"
     notes.append(engines.vllm_refusal(config, manifest.portable) or serve)
-    return gaps
+    return notes, gaps
 
 
 def _as_adapter(checkpoint: Checkpoint, partial: Path, out: Path, dtype: torch.dtype) -> list[str]:
@@ -127,7 +127,7 @@ def export_checkpoint(
         notes += _left_out(checkpoint)
     with files.atomic(path) as partial, build.explained(f"write {out}"):
         if format == "hf":
-            gaps = _as_hf(checkpoint, partial, given, held, two_sets, notes)
+            notes, gaps = _as_hf(checkpoint, partial, given, held, two_sets, notes)
         elif format == "gguf":
             notes += write_gguf(checkpoint, partial, path.stem, held)
             notes.append(f"Serve it with: llama-server -m {files.shell_word(out)} -c {manifest.window}")

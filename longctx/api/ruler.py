@@ -28,6 +28,7 @@ from longctx.store.result_cache import ResultCache
 
 def _trials(model: EvalModel, tasks: Sequence[str], length: int, seed: int, count: int) -> list[dict[str, Any]]:
     tokenizer, decoder = model.checkpoint.tokenizer, Decoder(model.load())
+    stops = stop_tokens(tokenizer)
     asked = [
         {"task": task, **request}
         for task in tasks
@@ -38,7 +39,7 @@ def _trials(model: EvalModel, tasks: Sequence[str], length: int, seed: int, coun
         def run(index: int) -> dict[str, Any]:
             request = asked[index]
             ids = encode_prompt(tokenizer, request["prompt"])
-            answer = tokenizer.decode(decoder(torch.from_numpy(ids), request["room"], stop_tokens(tokenizer)))
+            answer = tokenizer.decode(decoder(torch.from_numpy(ids), request["room"], stops))
             score = harness.score(answer, request["expected"])
             advance(index + 1, f"{request['task']}: {score:.2f}")
             about = {"task": request["task"], "length": length, "prompt_tokens": len(ids)}

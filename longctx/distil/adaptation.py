@@ -21,7 +21,7 @@ class Adaptation:
 
     def __init__(self, objective: Distillation, steps: int) -> None:
         self.objective, self.steps, own = objective, steps, objective.settings.distil
-        self._rows = objective.record(objective.data, range(own.text_rows), range(own.drill_rows))
+        self._rows = objective.record(objective.data, range(own.text_rows), range(0))
         objective.calibrate(self._rows)
         held_out = replace(objective.held_out, settings=objective.settings.model_copy(update={"full_span_share": 1.0}))
         self._held_out = objective.record(held_out, range(own.text_rows), range(0))

@@ -69,7 +69,7 @@ class QuestionSuite:
     def __init__(
         self, found: QuestionSet, tokenizer: PreTrainedTokenizerBase, settings: QuestionSettings, length: int
     ) -> None:
-        self.tokenizer, self.length = tokenizer, length
+        self.tokenizer, self.length, self.stops = tokenizer, length, stop_tokens(tokenizer)
         self.in_chat = bool(settings.chat and tokenizer.chat_template)
         every = [self._prompts(document, asked) for document, asked in found.by_document.items()]
         self.documents = [each for each in every if each.length <= length]
@@ -121,7 +121,7 @@ class QuestionSuite:
             cropped(ids, len(prompts.head), total - most),
             [torch.from_numpy(tail) for tail in prompts.tails],
             prompts.counts,
-            stop_tokens(self.tokenizer),
+            self.stops,
             min(total, most),
         )
         return [

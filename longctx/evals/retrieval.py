@@ -12,7 +12,6 @@ import torch
 
 from longctx.config.suites import Suite
 from longctx.data.corpus import Corpus
-from longctx.data.stops import stop_tokens
 from longctx.errors import LongctxError
 from longctx.evals.intervals import proportion_interval
 from longctx.evals.planting import planted, sentence_start
@@ -112,7 +111,7 @@ class Evaluator:
         return {**vars(trial), "kind": kind, "expected": task.expected, "answer": answer, "correct": correct}
 
     def run(self, generate: Generate, trial: Trial) -> dict[str, Any]:
-        (prompt, task), stop = self.prompt(trial), stop_tokens(self.prompter.tokenizer)
+        (prompt, task), stop = self.prompt(trial), self.prompter.stops
         return self.scored(trial, task, generate(torch.from_numpy(prompt), trial.length - len(prompt), stop))
 
     def groups(self, generate: Generate, trials: Sequence[Trial]) -> list[list[Trial]]:

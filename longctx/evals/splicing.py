@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from longctx.data.stops import stop_tokens
 from longctx.evals.retrieval import SPLICED, WHOLE, Draw, Evaluator, Generate, Trial
 from longctx.model.branches import Branch, Spans
 from longctx.model.decode import Decoder
@@ -64,8 +63,7 @@ class SplicingEvaluator(Evaluator):
             for draw, end in zip(draws, ends, strict=True)
         ]
         counts = [trial.length - end - len(each.ids) for trial, end, each in zip(group, ends, branches, strict=True)]
-        stop = stop_tokens(self.prompter.tokenizer)
-        answers = generate.answers(torch.from_numpy(document), branches, counts, stop, total)
+        answers = generate.answers(torch.from_numpy(document), branches, counts, self.prompter.stops, total)
         return [
             self.scored(trial, draw.task, tokens, WHOLE if draw is whole else SPLICED)
             for trial, draw, tokens in zip(group, draws, answers, strict=True)

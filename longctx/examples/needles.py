@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from longctx.config.suites import Suite
 from longctx.data import chat as chats
 from longctx.data.prompt_tokens import chat_head, encode_prompt
+from longctx.data.stops import stop_tokens
 from longctx.data.tokenizer import encode
 
 _GATE_MODULUS = 7
@@ -40,7 +41,7 @@ def _fill(template: str, **values: str) -> str:
 class Prompter:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, suite: Suite, chat: bool = False) -> None:
         self.tokenizer, self.suite = tokenizer, suite
-        self.filler = encode(tokenizer, suite.filler)
+        self.filler, self.stops = encode(tokenizer, suite.filler), stop_tokens(tokenizer)
         self._head = (chat_head if chat else encode_prompt)(tokenizer, suite.instruction)
         self._before_answer = chats.frame(tokenizer)[1] if chat else " "
 

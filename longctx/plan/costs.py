@@ -113,7 +113,7 @@ class Costs:
         blocks = entrants * (1 + math.log2(settings.windows) / 2) + settings.windows
         scores = blocks + (settings.generations + 1) * settings.windows + 3 * settings.select_windows
         steps = blocks * settings.adaptation_steps * (pace.step_row + pace.update)
-        rows = 2 * own.text_rows + own.drill_rows / 3 + 1.5 * CALIBRATING_ROWS
+        rows = 2 * own.text_rows + 1.5 * CALIBRATING_ROWS
         return _SUSTAINED * (steps + scores * PASSAGES_A_SCORE * pace.step_row / 2 + rows * pace.record)
 
     def search(self, settings: SearchSettings, span: int, train: TrainSettings) -> float:

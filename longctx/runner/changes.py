@@ -12,7 +12,7 @@ from longctx.data.corpus import Corpus
 from longctx.errors import LongctxError
 from longctx.runtime import console
 from longctx.store.folder import STATE, RunFolder
-from longctx.store.lineage import ROLES, Origin
+from longctx.store.lineage import CHAT_READING, ROLES, Origin
 from longctx.store.snapshots import damage, phase_of, snapshots_in
 
 _MOST_NAMED = 8
@@ -27,9 +27,8 @@ def new_origin(
     stage: Stage, recipe: Recipe, parent: Stage | None, parent_digest: str | None, texts: Sequence[Corpus]
 ) -> Origin:
     fingerprints = [corpus.fingerprint for corpus in texts]
-    return Origin(
-        parent.name if parent else None, parent_digest, fingerprints, secrets.token_hex(8), stage.inputs(recipe)
-    )
+    name, tracker_id = parent.name if parent else None, secrets.token_hex(8)
+    return Origin(name, parent_digest, fingerprints, tracker_id, stage.inputs(recipe), chat_reading=CHAT_READING)
 
 
 def refuse_another_model(stored: Origin, stage: Stage, recipe: Recipe, folder: Path) -> None:
@@ -52,12 +51,19 @@ def updated(
         key in changed for key in ("finetune.data", "finetune.column", "finetune.chat_template", "finetune.rules")
     )
     for role, then, now in zip(ROLES, stored.data, fingerprints, strict=False):
-        if then != now and not reread and not (role == "chat" and other_chats):
-            raise LongctxError(
-                f"The text has changed since {folder} was started: its {role} part differs. Restore it, name its new "
-                "place with --data, or use another folder."
+        if then == now or reread or (role == "chat" and other_chats):
+            continue
+        if role == "chat" and stored.chat_reading < CHAT_READING and recipe.finetune.rules > 1:
+            console.say(
+                f"Warning: the conversations of {folder} read differently now. Either the release that began it "
+                "misread some, or the file has changed. Its training is kept, and any more uses them as they read now."
             )
-    return replace(stored, data=fingerprints, settings=settings)
+            return replace(stored, settings=settings)
+        raise LongctxError(
+            f"The text has changed since {folder} was started: its {role} part differs. Restore it, name its new "
+            "place with --data, or use another folder."
+        )
+    return replace(stored, data=fingerprints, settings=settings, chat_reading=CHAT_READING)
 
 
 def outdated_phase(folder: RunFolder, stage: Stage, changed: Mapping[Stage, Origin]) -> str | None:

@@ -13,6 +13,8 @@ from longctx.config.tables import Table
 
 SETTINGS = "settings.json"
 ROLES = ("validation", "test", "train", "chat")
+CHAT_READING = 2
+"""It rises when a correction changes the tokens or the mask of some conversations, such as those with empty answers."""
 _TEXT_READ = {"search": ("validation", "test"), "train": ("validation", "train", "chat"), "gate": ("test",)}
 _GATE_KEYS = ("max_perplexity_ratio", "perplexity_windows")
 _SEARCH_KEYS = ("short_set",)
@@ -64,6 +66,8 @@ class Origin:
     settings: Table
     plan: Table | None = None
     """What a budget chose for it. None in a stage that an earlier release began."""
+    chat_reading: int = 1
+    """The `CHAT_READING` that its conversations' fingerprint was made under."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
