@@ -263,6 +263,17 @@ def test_each_question_of_a_drill_is_scored_and_sees_its_fact_and_no_other_quest
         assert tokenizer.decode(answer)[:2] in tokenizer.decode(shared)
 
 
+def test_first_token_weight_bears_on_the_first_token_of_each_answer_alone(objective_of):
+    plain, weighted = (
+        drill_sample(data, data.haystack(0), 0, np.random.default_rng(0))[0]
+        for data in (objective_of(ours(wide()), distil={"first_token_weight": each}).data for each in (1, 4))
+    )
+    ratios = weighted.weights / plain.weights
+    for branch in plain.documents[plain.answer].unique():
+        first, *rest = ratios[plain.answer & (plain.documents == branch)].tolist()
+        assert first == 4 and set(rest) == {1}
+
+
 def test_about_half_of_the_drills_state_each_fact_in_a_wording_of_its_own(data_of, tokenizer):
     writer, rng = data_of(tokenizer).needles, np.random.default_rng(0)
     writer.words = ["".join(letters) for letters in itertools.product("qxz", repeat=6)]
@@ -270,7 +281,7 @@ def test_about_half_of_the_drills_state_each_fact_in_a_wording_of_its_own(data_o
     def wordings(drawn):
         return {re.sub("[^ ]*([qxzQXZ]{6}|[A-Z][aeiou]..[a-z][aeiou])[^ ]*", "", each.lead) for each in drawn}
 
-    counts = [len(wordings(writer.draw(rng, 8))) for _ in range(100)]
+    counts = [len(wordings(writer.draw(rng, 8, 0.5))) for _ in range(100)]
     assert 35 < sum(count == 1 for count in counts) < 65 and 35 < sum(count >= 6 for count in counts) < 65
 
 

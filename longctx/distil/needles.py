@@ -44,7 +44,6 @@ LEAD_INS = ("", "", "", "As stated earlier: ", "To repeat: ", "From memory: ", "
 _ASKED = 0.3
 """The share of drills that have a question before the reply. The others have a lead-in, which their branches share."""
 _PARAPHRASED = 0.15
-_UNLIKE = 0.5
 _SYLLABLES = [c + v for c in "bdfgklmnprstvz" for v in "aeiou"]
 _FEWEST_WORDS = 200
 
@@ -101,17 +100,17 @@ class NeedleWriter:
         ]
         return kinds[rng.integers(len(kinds))]
 
-    def draw(self, rng: np.random.Generator, count: int) -> list[Needle]:
-        """Facts that are all alike, or each in a wording of its own.
+    def draw(self, rng: np.random.Generator, count: int, lone_share: float = 0) -> list[Needle]:
+        """Facts that are all alike or, in `lone_share` of the draws, each in a wording of its own.
 
         Alike facts show by their number that a value comes next. A model that has met only those finds a fact that is
         stated once, but often goes on with a definition or a guess.
         """
-        if rng.random() < _UNLIKE:
-            return [self.alike(rng, 1)[0] for _ in range(count)]
-        return self.alike(rng, count)
+        if rng.random() < lone_share:
+            return [self._alike(rng, 1)[0] for _ in range(count)]
+        return self._alike(rng, count)
 
-    def alike(self, rng: np.random.Generator, count: int) -> list[Needle]:
+    def _alike(self, rng: np.random.Generator, count: int) -> list[Needle]:
         """Facts of one kind and in one wording, so that only the name tells them apart."""
         name, value = self._names(rng), self._values(rng)
         attribute, statement = _pick(rng, ATTRIBUTES), _pick(rng, STATEMENTS)

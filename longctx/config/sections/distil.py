@@ -14,6 +14,10 @@ class DistilSettings(Settings):
     """One step in this many has a drill."""
     drill_weight: Weight = 0.007
     """The weight of an answer's loss, beside the attention transfer."""
+    first_token_weight: Weight = 1.0
+    """The weight of an answer's first token, beside its others. There the model chooses between recall and a guess."""
+    lone_share: Share = 0.5
+    """The share of drills in which each fact has a wording of its own. In the others, only names tell facts apart."""
     sequel_weight: Weight = 0.04
     """The weight of the KL divergence from the teacher on a far passage's sequel."""
     drill_from: Fraction = 0.17
