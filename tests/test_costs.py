@@ -1,7 +1,9 @@
 """What `plan` and the long commands say that work will take, before it starts."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from support import stock
@@ -78,3 +80,12 @@ def test_one_slow_round_does_not_change_the_pace(monkeypatch):
     times = iter([9, 9, 1, 2])
     monkeypatch.setattr(pace, "_seconds", lambda _: next(times))
     assert pace._least_seconds([print, print]) == [1, 2]
+
+
+@pytest.mark.parametrize("slowed", [(5, 1), (1, 5)])
+def test_a_slow_spell_over_a_whole_timing_of_inference_does_not_change_the_pace(monkeypatch, slowed):
+    timings = (np.array([7, 3, 2 + 0.01 * 100, 2 + 0.01 * 400]) * each for each in slowed)
+    monkeypatch.setattr(pace, "_inference_seconds", lambda *_: next(timings))
+    monkeypatch.setattr(pace, "_training_seconds", lambda *_: [1, 1, 1, 1])
+    found = pace._measure(None, SimpleNamespace(load=list, window=100), 400)
+    assert (found.decode, found.head, found.per_token, found.per_pair) == pytest.approx((7, 3, 2, 0.01))

@@ -108,19 +108,21 @@ def _one_layer(model: LanguageModel, length: int, index: int) -> None:
         model.stack.run(model.stack.embed(batch.ids), batch, model.attention_args(batch), range(index, index + 1))
 
 
-def _inference_seconds(model: LanguageModel, short: int, long: int) -> list[float]:
-    """The `per_token`, `per_pair`, `head` and `decode` of a `Pace`. One layer of each kind stands for them all."""
+def _inference_seconds(model: LanguageModel, lengths: Sequence[int]) -> list[float]:
+    """A token's share of a decoding step, of the head, and of a prefill at each length.
+
+    One layer of each kind stands for them all.
+    """
     windows, features = model.spec.windows, torch.ones(_HEAD_TOKENS, model.config.hidden_size, device=model.device)
     layers = {windows.index(window): windows.count(window) for window in windows}
     works: list[Callable[[], object]] = [
         lambda: Decoder(model)(torch.arange(2), _TOKENS_TIMED),
         torch.no_grad()(lambda: model.head(features).log_softmax(-1)),
-        *(functools.partial(_one_layer, model, length, index) for length in (short, long) for index in layers),
+        *(functools.partial(_one_layer, model, length, index) for length in lengths for index in layers),
     ]
     decode, head, *by_layer = _least_seconds(works)
-    near, far = (np.reshape(by_layer, (2, -1)) @ list(layers.values()) / (short, long)).tolist()
-    per_pair = float(np.clip((far - near) / (long - short), 0, far / long))
-    return [far - per_pair * long, per_pair, head / _HEAD_TOKENS, decode / (_TOKENS_TIMED + 1)]
+    prefills = np.reshape(by_layer, (len(lengths), -1)) @ list(layers.values()) / lengths
+    return [decode / (_TOKENS_TIMED + 1), head / _HEAD_TOKENS, *prefills]
 
 
 def _training_seconds(ctx: StageContext, model: LanguageModel, base: Base, window: int) -> list[float]:
@@ -150,8 +152,12 @@ def _measure(ctx: StageContext, base: Base, window: int) -> Pace:
     started = perf_counter()
     model = base.load()
     load, long = perf_counter() - started, min(window, _MOST_TOKENS * (_GPU_LENGTHS if devices.on_gpu() else 1))
-    inference = _inference_seconds(model, min(base.window, long // 4), long)
-    return replace(Pace(*inference, *_training_seconds(ctx, model, base, window)), load=load)
+    short = min(base.window, long // 4)
+    # Inference is timed within seconds, which one slow spell can cover, so it is timed on both sides of training.
+    before, training = _inference_seconds(model, (short, long)), _training_seconds(ctx, model, base, window)
+    decode, head, near, far = np.minimum(before, _inference_seconds(model, (short, long))).tolist()
+    per_pair = float(np.clip((far - near) / (long - short), 0, far / long))
+    return replace(Pace(far - per_pair * long, per_pair, head, decode, *training), load=load)
 
 
 def measure_pace(stage: Stage, recipe: Recipe, base: Base, window: int, started: float, keep: bool = False) -> Pace:
