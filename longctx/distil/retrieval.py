@@ -49,6 +49,7 @@ def retrieval_example(
     needles: Sequence[Needle],
     most: int,
     rng: np.random.Generator,
+    first_token_weight: float = 1,
 ) -> RetrievalExample:
     """Plant as many of the needles as fit in `most` tokens, and at least one."""
     room, turn = most - len(haystack.head) - len(haystack.text), haystack.turn
@@ -82,10 +83,12 @@ def retrieval_example(
     answer = np.append(np.zeros(shared, bool), along >= np.array(list(map(len, questions)))[branch])
     free = np.convolve(~given, np.ones(_LEAD_IN + 1))[_LEAD_IN:] == 0
     free[: max(len(haystack.head), SINK_TOKENS)] = False
+    weights = (answer / len(replies)).astype(np.float32)
+    weights[answer & ~np.roll(answer, 1)] *= first_token_weight
     columns = {
         "positions": np.append(np.arange(shared), along + shared - common),
         "documents": np.append(np.full(shared, SHARED), branch).astype(np.int32),
-        "weights": (answer / len(replies)).astype(np.float32),
+        "weights": weights,
         "answer": answer,
         "stands_in": free,
     }

@@ -119,9 +119,8 @@ def drill_sample(
     """New needles and questions in the haystack that is cached from `start`. All but each answer's end are queries."""
     own = data.settings.distil
     needles = data.needles.draw(rng, own.drills, own.lone_share)
-    example = retrieval_example(data.tokenizer, haystack, needles, data.base_window, rng)
+    example = retrieval_example(data.tokenizer, haystack, needles, data.base_window, rng, own.first_token_weight)
     row, cached = example.row, example.in_haystack
-    row.weights[row.answer & ~row.answer.roll(1)] *= own.first_token_weight
     queries = (~cached & ~(row.answer[0] & ~row.answer[0].roll(-1))).nonzero()[:, 0]
     free = np.bincount(row.positions[0], row.stands_in[0]) > 0  # by position, since the branches share theirs
     placed = _weighted(data, stretched(free, _long_span(data, rng), rng)).at(row.positions[0])

@@ -3,6 +3,7 @@
 import itertools
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -41,9 +42,13 @@ def _fill(template: str, **values: str) -> str:
 class Prompter:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, suite: Suite, chat: bool = False) -> None:
         self.tokenizer, self.suite = tokenizer, suite
-        self.filler, self.stops = encode(tokenizer, suite.filler), stop_tokens(tokenizer)
+        self.filler = encode(tokenizer, suite.filler)
         self._head = (chat_head if chat else encode_prompt)(tokenizer, suite.instruction)
         self._before_answer = chats.frame(tokenizer)[1] if chat else " "
+
+    @cached_property
+    def stops(self) -> list[int]:
+        return stop_tokens(self.tokenizer)
 
     def _keys(self, rng: np.random.Generator, count: int, for_gate: bool) -> list[str]:
         keys: list[str] = []

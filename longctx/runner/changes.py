@@ -50,18 +50,21 @@ def updated(
     other_chats = any(
         key in changed for key in ("finetune.data", "finetune.column", "finetune.chat_template", "finetune.rules")
     )
-    for role, then, now in zip(ROLES, stored.data, fingerprints, strict=False):
-        if then == now or reread or (role == "chat" and other_chats):
-            continue
-        if role == "chat" and stored.chat_reading < CHAT_READING and recipe.finetune.rules > 1:
-            console.say(
-                f"Warning: the conversations of {folder} read differently now. Either the release that began it "
-                "misread some, or the file has changed. Its training is kept, and any more uses them as they read now."
-            )
-            return replace(stored, settings=settings)
+    differing = [
+        role
+        for role, then, now in zip(ROLES, stored.data, fingerprints, strict=False)
+        if then != now and not reread and not (role == "chat" and other_chats)
+    ]
+    if differing == ["chat"] and stored.chat_reading < CHAT_READING and recipe.finetune.rules > 1:
+        console.say(
+            f"Warning: the conversations of {folder} read differently now. Either the release that began it "
+            "misread some, or the file has changed. Its training is kept, and any more uses them as they read now."
+        )
+        return replace(stored, settings=settings)
+    if differing:
         raise LongctxError(
-            f"The text has changed since {folder} was started: its {role} part differs. Restore it, name its new "
-            "place with --data, or use another folder."
+            f"The text has changed since {folder} was started: its {differing[0]} part differs. Restore it, name its "
+            "new place with --data, or use another folder."
         )
     return replace(stored, data=fingerprints, settings=settings, chat_reading=CHAT_READING)
 
