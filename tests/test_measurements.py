@@ -18,11 +18,13 @@ from longctx.config.sections.gate import GateSettings, RecallSettings
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.data.splits import Splits
 from longctx.evals import comparison, drift, far_loss, harness, passes, recall
+from longctx.evals.measurements import enabled
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
 from longctx.model.branches import Branch
 from longctx.model.decode import _written_out
 from longctx.model.spec import geometry_of
+from longctx.plan.costs import Costs
 from longctx.rope.baselines import closed_forms
 from longctx.store.result_cache import ResultCache
 
@@ -246,6 +248,22 @@ def test_compare_reuses_the_gate_and_reaches_the_report_and_the_card(cli, distil
     assert "| Recall at 1,536 | 0/8 |" in (tmp_path / "hf" / "README.md").read_text()
     exported = cli("eval", "drift", "--ckpt", tmp_path / "hf", "--base", tiny_base, AS_THE_RUN, "--json").json
     assert exported["results"][1]["kl"] == pytest.approx(found["models"]["result"][-1]["results"][1]["kl"], rel=1e-3)
+
+
+def test_compare_prices_only_what_the_gate_has_not_measured(distilled, monkeypatch):
+    def check_evaluation(_config, _runtime, _length, work):
+        raise StopIteration(work(Costs(None, 0)))
+
+    def sides(_, gate, window):
+        return len(enabled(gate)) * (window + 512)
+
+    monkeypatch.setattr("longctx.plan.estimate.check_evaluation", check_evaluation)
+    monkeypatch.setattr(Costs, "measurements", sides)
+    yarn, base_and_result = 4 * 1536, 512 + 1536
+    for flags, expected in [({}, yarn), ({"trials": 2}, yarn + 2 * base_and_result)]:
+        with pytest.raises(StopIteration) as priced:
+            longctx.compare_run(distilled, **flags)
+        assert priced.value.value == expected
 
 
 def test_eval_finds_the_base_and_the_held_out_text_of_a_run(cli, distilled, tiny_base):

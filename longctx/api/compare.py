@@ -32,6 +32,10 @@ from longctx.store.result_cache import ResultCache
 _ALWAYS = ("context", "recall", "far_loss", "drift")
 
 
+def _switched(gate: GateSettings, names: Sequence[str], enabled: bool) -> GateSettings:
+    return gate.model_copy(update={name: getattr(gate, name).model_copy(update={"enabled": enabled}) for name in names})
+
+
 def _measured(model: EvalModel, ctx: EvalContext, gate: GateSettings, lengths: list[int], drift: bool) -> list[Result]:
     wanted = [(name, lengths[-1]) for name in ["context", *["questions"] * gate.questions.enabled]]
     wanted += [
@@ -79,12 +83,17 @@ def compare_run(
     if len({model.label for model in models}) < len(models):
         raise LongctxError("Each --with needs a name of its own, other than result and YaRN. Write a folder as ./NAME.")
     exact = exact or [base.window, result.window]
+    as_gated = (recipe.data, recipe.seed, exact[-1]) == (own.data, own.seed, result.window)
+    wanted, gated = _switched(gate, _ALWAYS, True), last.stage.settings(own).gate
+    known = [name for name in MEASUREMENTS if as_gated and getattr(wanted, name) == getattr(gated, name)]
 
     def work(costs: Costs) -> float:
-        """At most: what has been measured before is not measured again."""
-        every = {name: getattr(gate, name).model_copy(update={"enabled": True}) for name in _ALWAYS}
-        priced = replace(costs, base_window=base.window)
-        return sum(priced.measurements(gate.model_copy(update=every), model.reads(exact[-1])) for model in models)
+        """The run's gate has measured the base and the result already. Every model shares the base's side."""
+        priced, total = replace(costs, base_window=base.window), 0.0
+        for model in models:
+            left = _switched(wanted, known, False) if model is base or model is result else wanted
+            total += priced.measurements(left, model.reads(exact[-1])) - priced.measurements(left, base.window) / 2
+        return total
 
     estimate.check_evaluation(result.checkpoint.config, recipe.runtime, exact[-1], work)
     results = {}
