@@ -344,6 +344,19 @@ def test_the_teacher_reads_a_far_passage_in_its_window_and_alike_at_every_length
     assert student.log_weights[:-42].exp().sum() == pytest.approx(span - 256, rel=0.01)
 
 
+@SEEDED
+@given(st.sampled_from([(1, 256), (0.75, 192), (0.5, 128), (0.01, 91)]), st.integers(0, 99))
+def test_far_distance_brings_far_text_nearer_the_teacher_but_never_past_its_queries(case, seed):
+    (distance, farthest), layout = case, FarLayout(passage=60, far=30, near=12, ending=30)
+    student, teacher = far_passage(layout, 1024, 256, 0.18, np.random.default_rng(seed), distance)
+    usual_student, usual = far_passage(layout, 1024, 256, 0.18, np.random.default_rng(seed))
+    back = 256 - teacher.positions
+    assert back[1:91].max() < farthest and back[61:91].min() >= farthest / 2 and back[1:61].min() > layout.ending
+    assert teacher.positions[0] == 0 and torch.equal(teacher.positions[91:], usual.positions[91:])
+    assert torch.equal(teacher.log_weights, usual.log_weights)
+    assert torch.equal(student.positions, usual_student.positions)
+
+
 def phrases(text, size=3):
     words = re.findall(r"\{\w+\}|[a-z]+", text.lower())
     found = {tuple(words[at : at + size]) for at in range(len(words) - size + 1)}

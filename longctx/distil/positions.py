@@ -56,25 +56,26 @@ class FarLayout:
 
 
 def far_passage(
-    layout: FarLayout, span: int, window: int, far_weight: float, rng: np.random.Generator
+    layout: FarLayout, span: int, window: int, far_weight: float, rng: np.random.Generator, distance: float = 1
 ) -> tuple[PositionMap, PositionMap]:
     """The student's and the teacher's positions for a passage that lies beyond the base's `window`.
 
-    Inside that window the two agree. The teacher finds the passage in the window's far half at full weight, and the
-    other far keys there with a total weight of `far_weight` windows, whatever the `span`.
+    Inside that window the two agree. The teacher finds the passage at full weight, between `distance` windows back and
+    half as far. The other far keys lie there too, with a total weight of `far_weight` windows, whatever the `span`.
     """
-    edge, half = max(span - window, 1), window // 2
+    edge, farthest = max(span - window, 1), min(window, max(int(distance * window), 1 + layout.passage + layout.ending))
     start = max(0.0, rng.uniform(-_AT_THE_START, 1 - _AT_THE_START)) / (1 - _AT_THE_START)
     far, near = ((np.arange(count) + rng.random(count)) / count for count in (layout.far, layout.near))
     inside = np.concatenate([near * (window - layout.ending), window - layout.ending + np.arange(layout.ending)])
     near_weights = [_NEAR_FILL * (window - layout.ending) / layout.near] * layout.near + [1] * layout.ending
 
-    def placed(room: int, shift: int, crowd: float) -> PositionMap:
+    def placed(first: int, room: int, shift: int, crowd: float) -> PositionMap:
         passage = math.floor(start * max(room - 1 - layout.passage, 0)) + 1 + np.arange(layout.passage)
-        positions = np.concatenate([[0], passage, 1 + far * (room - 1), shift + inside])
+        positions = np.concatenate([[0], first + passage, first + 1 + far * (room - 1), shift + inside])
         return PositionMap.of(
             positions, np.array([1] * (1 + layout.passage) + [crowd / layout.far] * layout.far + near_weights)
         )
 
     crowd = max(edge - layout.passage, 1)
-    return placed(edge, span - window, crowd), placed(half, 0, min(crowd, far_weight * window))
+    teacher = placed(window - farthest, farthest // 2, 0, min(crowd, far_weight * window))
+    return placed(0, edge, span - window, crowd), teacher

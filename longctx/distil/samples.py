@@ -102,8 +102,8 @@ def far_sample(
     slots = np.concatenate([own[: -row.ending], far, near, own[-row.ending :]])
     chances = crowd.key_tokens * gains / gains.sum() + (1 - crowd.key_tokens) / row.sequel
     picked = np.sort(rng.choice(row.sequel, min(row.sequel, _share(crowd.queries, data)), replace=False, p=chances))
-    far_weight = _FAR_WINDOWS * data.settings.distil.far_share
-    student, teacher = far_passage(layout, _long_span(data, rng), data.base_window, far_weight, rng)
+    far_weight, distance = _FAR_WINDOWS * data.settings.distil.far_share, data.settings.distil.far_distance
+    student, teacher = far_passage(layout, _long_span(data, rng), data.base_window, far_weight, rng, distance)
     return AttentionSample(
         torch.from_numpy(slots),
         torch.zeros(len(slots), dtype=torch.int32),

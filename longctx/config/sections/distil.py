@@ -28,6 +28,8 @@ class DistilSettings(Settings):
     """The weight of attention transfer on a chat model's own answers."""
     far_share: Annotated[float, Field(gt=0, le=1)] = 0.06
     """The teacher's total weight for far text besides the passage: this share of three windows, at any target."""
+    far_distance: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The teacher reads far text between this share of its window back and half as far."""
     round_steps: Positive = 60
     """About this many steps use the same recorded rows."""
     text_rows: Annotated[int, Field(gt=0, le=1024)] = 18
