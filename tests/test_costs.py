@@ -1,5 +1,6 @@
 """What `plan` and the long commands say that work will take, before it starts."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -32,11 +33,22 @@ def test_a_suite_is_priced_as_one_prefill_and_whole_trials_as_many():
     assert 1 < spliced / SMOL.pace.prefill(32_768) < 1.5 and whole > 10 * spliced
 
 
+def schedule_of(targets, minutes):
+    changes = [f"extend.targets={targets}", f"minutes={minutes}", "model.source=base"]
+    recipe = recipes.check_recipe(recipes.apply_overrides(recipes.read_recipe("distil"), changes))
+    return Schedule(recipe, windows_of(stages_of(recipe, 2048), 2048, max(targets)), SMOL, ())
+
+
+def test_a_thin_budget_names_the_minutes_that_give_each_stage_200_steps():
+    thin = schedule_of([8192], 30)
+    thin.fill()
+    safer = schedule_of([8192], re.search(r"--minutes (\d+) is safer", thin.describe()[-1])[1])
+    steps = [plan["keys"]["train.steps"] for stage, plan in safer.fill().items() if stage.kind != "pretrain"]
+    assert 200 <= min(steps) < 220 and "safer" not in safer.describe()[-1]
+
+
 def test_a_budget_gives_every_gate_its_full_trials_and_training_the_rest():
-    recipe = recipes.check_recipe(
-        recipes.apply_overrides(recipes.read_recipe("distil"), ["extend.targets=[8192,32768]", "minutes=120"])
-    )
-    schedule = Schedule(recipe, windows_of(stages_of(recipe, 2048), 2048, 32_768), SMOL, ())
+    schedule = schedule_of([8192, 32_768], 120)
     plans = schedule.fill()
     assert not any("gate" in key for plan in plans.values() for key in plan["keys"])
     assert sum("passkey trials: 20" in name for name, _ in schedule.lines) == 4

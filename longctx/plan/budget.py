@@ -5,6 +5,7 @@ A plan is made of counts, not of deadlines, so a run that is stopped and resumed
 
 import bisect
 import functools
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,8 @@ _SEARCH_SHARE, _ADAPTED_SEARCH_SHARE = 0.02, 0.15
 _RECOVERY_SHARE = 0.45
 """This share of the training time goes to `recover`."""
 _FEWEST_STEPS, _MOST_STEPS = 3, 10**8
+_ENOUGH_ROWS = 200
+"""For one stage. SmolLM-135M passes its gates after so many steps of one row, and drifts too far after half as many."""
 
 
 def distils(stage: Stage, recipe: Recipe) -> bool:
@@ -45,6 +48,8 @@ class Schedule:
     """The keys that the user set. They stay as they are."""
     keys: dict[Stage, Table] = field(default_factory=dict)
     lines: list[tuple[str, float]] = field(default_factory=list)
+    lacking: float = 0
+    """The seconds more that would give every stage enough steps."""
 
     def _is_typed(self, stage: Stage, key: str) -> bool:
         return not set(stage.spellings(key)).isdisjoint(self.typed)
@@ -94,6 +99,8 @@ class Schedule:
             for key, value in (("steps", count), ("validate_every", count), ("patience", None)):
                 self._choose(stage, f"train.{key}", value)
             self.lines.append((f"{stage}: {count} steps", cost[stage](count)))
+            enough = cost[stage](math.ceil(_ENOUGH_ROWS / trained[stage].batch_rows))
+            self.lacking = max(self.lacking, enough * sum(shares) / share - left)
 
     def fill(self) -> dict[Stage, Table]:
         """Each stage's plan: the budget and the window that it is for, and its settings."""
@@ -112,5 +119,9 @@ class Schedule:
         }
 
     def describe(self) -> list[str]:
-        rows = (f"{seconds / 60:7.1f}  {name}" for name, seconds in self.lines)
+        assert self.recipe.minutes is not None
+        rows = [f"{seconds / 60:7.1f}  {name}" for name, seconds in self.lines]
+        if self.lacking:
+            advised = math.ceil((self.recipe.minutes + self.lacking / 60) / (1 - _SEARCH_SHARE))
+            rows.append(f"With so few steps a gate may well fail. On this machine, --minutes {advised} is safer.")
         return [f"The plan for {self.recipe.minutes:g} minutes:", *rows]
