@@ -30,9 +30,11 @@ gpu-check:
 
 setup: .venv/.installed
 
+# Byte-compiling is most of an install, and pip does it on one core. As under pip, a file for a later Python is no error.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j0 -x 'site-packages/.*/tests/' .venv/lib || true
 	touch $@
 
 # Pin what is installed now. The local part of torch's version is left out, so that any build of it satisfies the pin.
