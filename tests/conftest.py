@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import runpy
@@ -12,6 +13,18 @@ from support import TINY_RECIPE, prose, stock
 from longctx.cli import main
 from longctx.data.readers import Document
 from longctx.data.tokenizer import train_tokenizer
+
+
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that no worker is left to finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_smoke.py")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """A run collects garbage after each model, and would walk all of torch and transformers every time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
