@@ -76,7 +76,11 @@ if __name__ == "__main__":
             "-m", "longctx", "export", "--ckpt", run / "recover", "--dtype", "bfloat16", "--out", run.with_name("hf")
         )
         print(json.dumps({"bf16_weights_gib": weights, "run_peak_gib": peak, "export_peak_gib": exporting}))
-        pairs = {"Peak GiB": (plan.peak_gib, max(peak, exporting)), "Disk GiB": (plan.disk_gib, files.size(run) / GIB)}
+        pairs = {
+            "Peak GiB of the run": (plan.peak_gib, peak),
+            "Peak GiB of the export": (plan.export_host_gib, exporting),
+            "Disk GiB": (plan.disk_gib, files.size(run) / GIB),
+        }
     pairs["Minutes of the run"] = plan.minutes, minutes
     rows = [
         (name, f"{planned:.2f}", f"{found:.2f}", f"{planned / found - 1:+.0%}")

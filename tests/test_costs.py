@@ -82,6 +82,24 @@ def test_the_plan_counts_the_export(tiny_base):
     assert plan.to_dict()["export_host_gib"] > plan.export_disk_gib
 
 
+def test_the_plan_counts_the_tables_that_an_exports_check_widens():
+    config, runtime = stock().config, RuntimeSettings()
+    config.vocab_size, config.tie_word_embeddings = 10**7, False
+    memory = MemoryModel.of(config, runtime, Hardware(1e12, False, 4))
+    narrow, wide = (memory.exporting(size * memory.parameters) for size in (2, 4))
+    assert 6 * memory.parameters < narrow < 6 * memory.parameters + devices.GIB and wide < narrow
+
+
+def test_the_plan_keeps_no_more_freed_memory_than_a_phase_used():
+    keeping, returning = (
+        MemoryModel.of(stock().config, RuntimeSettings(keep_freed_memory=keep), Hardware(1e12, False, 4))
+        for keep in (True, False)
+    )
+    short = returning.gate(100)
+    assert keeping.gate(100).peak - short.peak == pytest.approx(short.parts["activations"] + short.parts["cache"])
+    assert keeping.gate(10**8).peak - returning.gate(10**8).peak == pytest.approx(devices.KEPT_WHEN_FREED)
+
+
 def test_plan_refuses_the_text_that_run_would(cli, tiny_base, books):
     command = ["plan", "--model", tiny_base, "--data", books, "--target"]
     assert "test: test/0.txt" in cli(*command, "2x").out

@@ -103,8 +103,13 @@ class MemoryModel:
         return self.parameters * (self.config.dtype or torch.float32).itemsize
 
     def exporting(self, weights: float) -> float:
-        """The host memory of an export of so many bytes. Its check loads them in a second process."""
-        return weights + min(2 * weights, GIB) + 2 * _CPU_OVERHEAD
+        """The host memory of an export of so many bytes.
+
+        Its check loads them in a second process, and widens the tables and one layer to fp32 if they are narrower.
+        """
+        widened = self.parameters - self.inner_parameters + self.inner_parameters / len(self.shape.windows)
+        beside = max(min(2 * weights, GIB), 4 * widened * (weights < 4 * self.parameters))
+        return weights + beside + 2 * _CPU_OVERHEAD
 
     def rewriting(self) -> PhaseEstimate:
         """Loading, merging and saving, which happen in host memory."""
@@ -113,7 +118,8 @@ class MemoryModel:
         return replace(self._phase("save", **parts), host=size)
 
     def _phase(self, name: str, **parts: float) -> PhaseEstimate:
-        kept = devices.KEPT_WHEN_FREED * self.runtime.keep_freed_memory
+        freed = parts["activations"] + parts.get("cache", 0)  # the allocator can keep no more than was in use
+        kept = min(devices.KEPT_WHEN_FREED, freed) * self.runtime.keep_freed_memory
         fixed = _GPU_OVERHEAD if self.hardware.gpu else _CPU_OVERHEAD + kept
         parts["overhead"] = fixed + _FRAGMENTATION * parts["activations"]
         return PhaseEstimate(name, {part: parts.get(part, 0.0) for part in PARTS})
