@@ -47,6 +47,14 @@ def test_a_thin_budget_names_the_minutes_that_give_each_stage_200_steps():
     assert 200 <= min(steps) < 220 and "safer" not in safer.describe()[-1]
 
 
+def test_a_thin_budget_goes_to_recover_first():
+    def steps(minutes):
+        return [plan["keys"].get("train.steps") for plan in schedule_of([8192], minutes).fill().values()][1:]
+
+    (few, more), (some, enough), (most, many) = map(steps, (30, 45, 120))
+    assert 2.5 * few < more < 200 and some < 200 <= enough < 210 and many < most
+
+
 def test_a_budget_gives_every_gate_its_full_trials_and_training_the_rest():
     schedule = schedule_of([8192, 32_768], 120)
     plans = schedule.fill()

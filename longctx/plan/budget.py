@@ -18,8 +18,8 @@ from longctx.errors import LongctxError
 from longctx.plan.costs import Costs
 
 _SEARCH_SHARE, _ADAPTED_SEARCH_SHARE = 0.02, 0.15
-_RECOVERY_SHARE = 0.45
-"""This share of the training time goes to `recover`."""
+_RECOVERY_SHARE, _THIN_RECOVERY_SHARE = 0.45, 0.75
+"""`recover`'s share of the training time, and the most that it takes to get enough rows."""
 _FEWEST_STEPS, _MOST_STEPS = 3, 10**8
 _ENOUGH_ROWS = 200
 """For one stage. SmolLM-135M passes its gates after so many steps of one row, and drifts too far after half as many."""
@@ -36,6 +36,11 @@ def refuse_unplannable(recipe: Recipe, stages: Collection[Stage]) -> None:
             "--minutes can plan only the distil recipe's training, on a pretrained --model. With other recipes and for "
             "chat tuning, set the steps yourself; a search alone takes extend.search.minutes."
         )
+
+
+def _shares(stages: Collection[Stage], recovery: float) -> dict[Stage, float]:
+    weights = {stage: recovery if stage.follows else 1 - recovery for stage in stages}
+    return {stage: weight / sum(weights.values()) for stage, weight in weights.items()}
 
 
 @dataclass
@@ -93,14 +98,19 @@ class Schedule:
                 f"{seconds / 60:g} minutes cannot cover this run here: its gates alone take about {gates / 60:.1f}, "
                 f"and all of it at least {(seconds + short) / 60:.1f}. Give more --minutes, or a shorter --target."
             )
-        shares = [_RECOVERY_SHARE if stage.follows else 1 - _RECOVERY_SHARE for stage in free]
-        for stage, share in zip(free, shares, strict=True):
-            count = bisect.bisect_right(range(2, _MOST_STEPS), left * share / sum(shares), key=cost[stage]) + 1
+        enough = {stage: cost[stage](math.ceil(_ENOUGH_ROWS / trained[stage].batch_rows)) for stage in free}
+        usual = _shares(free, _RECOVERY_SHARE)
+        self.lacking = max([0, *(enough[stage] / usual[stage] - left for stage in free)])
+        # A model finds a key after few steps. Winning back short inputs takes many, so a thin budget goes there first.
+        for percent in range(round(100 * _RECOVERY_SHARE), round(100 * _THIN_RECOVERY_SHARE) + 1):
+            shares = _shares(free, percent / 100)
+            if all(left * shares[stage] >= enough[stage] for stage in free if stage.follows):
+                break
+        for stage in free:
+            count = bisect.bisect_right(range(2, _MOST_STEPS), left * shares[stage], key=cost[stage]) + 1
             for key, value in (("steps", count), ("validate_every", count), ("patience", None)):
                 self._choose(stage, f"train.{key}", value)
             self.lines.append((f"{stage}: {count} steps", cost[stage](count)))
-            enough = cost[stage](math.ceil(_ENOUGH_ROWS / trained[stage].batch_rows))
-            self.lacking = max(self.lacking, enough * sum(shares) / share - left)
 
     def fill(self) -> dict[Stage, Table]:
         """Each stage's plan: the budget and the window that it is for, and its settings."""
