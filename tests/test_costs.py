@@ -51,8 +51,9 @@ def test_a_thin_budget_goes_to_recover_first():
     def steps(minutes):
         return [plan["keys"].get("train.steps") for plan in schedule_of([8192], minutes).fill().values()][1:]
 
-    (few, more), (some, enough), (most, many) = map(steps, (30, 45, 120))
-    assert 2.5 * few < more < 200 and some < 200 <= enough < 210 and many < most
+    (fewest, fewer), (few, more), (some, enough), (most, many) = map(steps, (22, 30, 45, 120))
+    assert fewer < fewest < 45 and few in (44, 45) and 2 * few < more < 199
+    assert some < enough and enough in (199, 200) and 200 < many < most
 
 
 def test_a_budget_gives_every_gate_its_full_trials_and_training_the_rest():

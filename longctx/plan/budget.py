@@ -5,6 +5,7 @@ A plan is made of counts, not of deadlines, so a run that is stopped and resumed
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -18,11 +19,13 @@ from longctx.errors import LongctxError
 from longctx.plan.costs import Costs
 
 _SEARCH_SHARE, _ADAPTED_SEARCH_SHARE = 0.02, 0.15
-_RECOVERY_SHARE, _THIN_RECOVERY_SHARE = 0.45, 0.75
-"""`recover`'s share of the training time, and the most that it takes to get enough rows."""
+_RECOVERY_SHARE = 0.45
+"""This share of the training time goes to `recover`, or more if it needs that for enough rows."""
 _FEWEST_STEPS, _MOST_STEPS = 3, 10**8
 _ENOUGH_ROWS = 200
 """For one stage. SmolLM-135M passes its gates after so many steps of one row, and drifts too far after half as many."""
+_ROWS_FOR_RETRIEVAL = 45
+"""It passes `extend`'s gate after so many. Only what an `extend` has beyond these can go to `recover`."""
 
 
 def distils(stage: Stage, recipe: Recipe) -> bool:
@@ -38,9 +41,17 @@ def refuse_unplannable(recipe: Recipe, stages: Collection[Stage]) -> None:
         )
 
 
-def _shares(stages: Collection[Stage], recovery: float) -> dict[Stage, float]:
-    weights = {stage: recovery if stage.follows else 1 - recovery for stage in stages}
-    return {stage: weight / sum(weights.values()) for stage, weight in weights.items()}
+def _recovery_first(
+    seconds: Mapping[Stage, float], enough: Mapping[Stage, float], least: Mapping[Stage, float]
+) -> dict[Stage, float]:
+    """A model finds a key after few steps, and wins back short inputs after many. So `extend` spares what it can."""
+    given = dict(seconds)
+    for taker, giver in itertools.permutations(given, 2):
+        if taker.follows and not giver.follows:
+            moved = max(0, min(enough[taker] - given[taker], given[giver] - least[giver]))
+            given[taker] += moved
+            given[giver] -= moved
+    return given
 
 
 @dataclass
@@ -98,16 +109,16 @@ class Schedule:
                 f"{seconds / 60:g} minutes cannot cover this run here: its gates alone take about {gates / 60:.1f}, "
                 f"and all of it at least {(seconds + short) / 60:.1f}. Give more --minutes, or a shorter --target."
             )
-        enough = {stage: cost[stage](math.ceil(_ENOUGH_ROWS / trained[stage].batch_rows)) for stage in free}
-        usual = _shares(free, _RECOVERY_SHARE)
-        self.lacking = max([0, *(enough[stage] / usual[stage] - left for stage in free)])
-        # A model finds a key after few steps. Winning back short inputs takes many, so a thin budget goes there first.
-        for percent in range(round(100 * _RECOVERY_SHARE), round(100 * _THIN_RECOVERY_SHARE) + 1):
-            shares = _shares(free, percent / 100)
-            if all(left * shares[stage] >= enough[stage] for stage in free if stage.follows):
-                break
+        enough, least = (
+            {stage: cost[stage](math.ceil(rows / trained[stage].batch_rows)) for stage in free}
+            for rows in (_ENOUGH_ROWS, _ROWS_FOR_RETRIEVAL)
+        )
+        weights = {stage: _RECOVERY_SHARE if stage.follows else 1 - _RECOVERY_SHARE for stage in free}
+        shares = {stage: weight / sum(weights.values()) for stage, weight in weights.items()}
+        self.lacking = max([0, *(enough[stage] / shares[stage] - left for stage in free)])
+        given = _recovery_first({stage: left * share for stage, share in shares.items()}, enough, least)
         for stage in free:
-            count = bisect.bisect_right(range(2, _MOST_STEPS), left * shares[stage], key=cost[stage]) + 1
+            count = bisect.bisect_right(range(2, _MOST_STEPS), given[stage], key=cost[stage]) + 1
             for key, value in (("steps", count), ("validate_every", count), ("patience", None)):
                 self._choose(stage, f"train.{key}", value)
             self.lines.append((f"{stage}: {count} steps", cost[stage](count)))
