@@ -87,7 +87,7 @@ def optimise(
             num_workers=runtime.workers,
             pin_memory=runtime.pin_memory,
         )
-        with console.progress("train", total, progress.step) as advance:
+        with console.progress("train", total, None) as advance:  # a first step may prepare for many others
             started = time.perf_counter()
             for inputs in loader:
                 # Dropout, too, is a function of the step, so no random state needs to survive.
