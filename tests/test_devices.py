@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from second_device import CARD, second_device
 
+import longctx
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.runtime import devices
 
@@ -48,3 +50,20 @@ def test_a_run_on_the_cpu_says_why_it_uses_no_gpu(monkeypatch, system, cuda, rea
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "init", init)
     assert reason in devices.check(RuntimeSettings())
+
+
+@pytest.mark.parametrize(
+    "misplaced",
+    [
+        lambda weight: weight.sum(0) + torch.arange(weight.shape[1]),
+        lambda weight: torch.arange(len(weight))[weight.argmax(0)],
+        lambda weight: weight.detach()[0].numpy(),
+        lambda weight: torch.multinomial(weight.exp(), 1, generator=torch.Generator()),
+    ],
+)
+def test_the_stand_in_for_a_gpu_holds_the_model_and_refuses_what_cuda_would(tiny_base, misplaced):
+    with second_device():
+        weight = next(longctx.Checkpoint.open(tiny_base).load().parameters())
+        assert weight.device == CARD and len(misplaced(weight.cpu()))
+        with pytest.raises(RuntimeError, match="would mix"):
+            misplaced(weight)

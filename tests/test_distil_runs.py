@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from second_device import second_device
 from support import TEMPLATE, budgeted, outcome, rows, two_processes
 
 import longctx
@@ -29,7 +30,8 @@ def test_a_target_chooses_distil_and_runs_every_stage_and_gate(distilled):
     assert all(torch.equal(each, snapshot[name]) for name, each in load_file(stages[-1].checkpoint / ADAPTERS).items())
 
 
-def test_distil_resumes_exactly(cli, distil_flags, distilled, tmp_path, interrupt):
+@second_device()
+def test_distil_resumes_exactly_on_a_device_with_memory_of_its_own(cli, distil_flags, distilled, tmp_path, interrupt):
     for stop in (("extend-1536", "train", 5), ("recover", "train", 1), ("recover", "gate", 1)):
         interrupt(*stop)
         assert cli("run", *distil_flags, "--run-dir", tmp_path / "run").code == 130

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from safetensors.torch import load_file
+from second_device import second_device
 from support import (
     FAMILIES,
     KILLER,
@@ -54,6 +55,7 @@ def test_the_verdict_records_what_was_run(finished):
     )
 
 
+@second_device()
 def test_a_signal_in_any_phase_is_resumed_to_the_same_result(cli, start, finished, tmp_path, interrupt):
     stops = [
         ("pretrain", "train", 3),
