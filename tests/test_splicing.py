@@ -1,5 +1,7 @@
 """Many trials for one prefill: spliced needles, cut caches, and a prefill that is stopped and resumed."""
 
+import re
+import shlex
 import shutil
 import signal
 
@@ -20,6 +22,7 @@ from longctx.model.cache import KeyValues
 from longctx.model.decode import Decoder, _written_out
 from longctx.model.saved_prefill import SavedPrefill
 from longctx.runtime import signals
+from longctx.store.verdict import Verdict
 
 DOCUMENT, NEEDLE, SEQUEL = (tokens(length, seed=length).ids[0] for length in (60, 5, 8))
 BRANCHES = [
@@ -143,6 +146,17 @@ def test_a_gate_that_a_signal_stops_in_a_prefill_resumes_there(cli, copied, monk
     resumed = cli("run", "--run-dir", copied)
     assert resumed.code == 0 and "Resuming a prefill at token 256" in resumed.err
     assert longctx.run_status(copied)[-1].verdict.trials == expected and not list(copied.glob("*/state/prefills"))
+
+
+def test_a_gate_that_only_spliced_misses_fail_gives_a_command_that_retries_them_whole(cli, copied):
+    extend = ["run-stage", "extend", "--target", 768, "--no-finetune", "--run-dir", copied]
+    hopeless = cli(*extend, "--set=extend.at.768.gate.trials=4", "--set=extend.at.768.gate.min_accuracy=1")
+    assert hopeless.code == 3 and "whole_trials" not in hopeless.err  # its one whole trial has missed
+    assert "train.steps" not in hopeless.err  # it does not train
+    doubtful = cli(*extend, "--set=extend.at.768.gate.min_accuracy=0.75")
+    retried = cli(*shlex.split(re.search(r"longctx (run[^:]*whole_trials=true)", doubtful.err)[1]))
+    assert retried.code == 3 and "whole_trials=true" not in retried.err
+    assert {trial["kind"] for trial in Verdict.read(copied / "extend-768").trials} == {"whole"}
 
 
 def test_an_offloaded_cache_moves_no_more_often_for_many_questions_than_for_one(monkeypatch):

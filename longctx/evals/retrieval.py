@@ -178,6 +178,12 @@ def failures(results: Sequence[dict[str, Any]], control: dict[str, Any], min_acc
     return [*found, "the control was answered without its needle"] if control["correct"] else found
 
 
+def fails_by_splicing(trials: Sequence[dict[str, Any]], min_accuracy: float) -> bool:
+    """Whether the suite fails, and would pass if whole prompts found the keys that the spliced ones missed."""
+    at_best = [trial | {"correct": True} if trial.get("kind") == SPLICED else trial for trial in trials]
+    return bool(failures(*tally(trials), min_accuracy)) and not failures(*tally(at_best), min_accuracy)
+
+
 def effective_length(results: Sequence[dict[str, Any]]) -> int | None:
     """The longest length that keeps 85% of the shortest one's score. One length, or a score of 0, gives none."""
     if len(results) < 2 or not results[0]["accuracy"]:

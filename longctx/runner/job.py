@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from longctx import files, stages
@@ -13,6 +13,7 @@ from longctx.data import survey
 from longctx.data.corpus import Corpus
 from longctx.data.splits import Splits
 from longctx.errors import GateFailed, LongctxError
+from longctx.evals.retrieval import fails_by_splicing
 from longctx.phases.base import Base, check_extension
 from longctx.phases.context import StageContext
 from longctx.plan import budget, estimate
@@ -23,6 +24,7 @@ from longctx.runtime import console, devices, processes
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import CHECKPOINT, RUN, RunFolder
 from longctx.store.lineage import Origin
+from longctx.store.verdict import Verdict
 
 
 def choose_stage(text: str, known: Sequence[Stage], flag: str) -> Stage:
@@ -187,13 +189,21 @@ class Job:
             processes.on_main(lambda: replace(verdict, accepted=True).write(self.folder.of(stage)))
             console.say(f"{label} failed its gate ({reasons}), and goes on because that was accepted.")
         else:
-            command = f"longctx run --run-dir {files.shell_word(self.folder.path)}"
-            alone = sum(each.kind == stage.kind for each in self.folder.started()) == 1
-            raise GateFailed(
-                f"{label} failed its gate: {reasons}. {' '.join(verdict.notes)} Its checkpoint is kept. "
-                f"To train it for longer: {command} --set {stage.spellings('train.steps')[-alone]}=N. "
-                f"To go on anyway: {command} --accept-failed-gate {stage}"
-            )
+            sentences = [*verdict.notes, "Its checkpoint is kept.", *self._ways_on(stage, verdict)]
+            raise GateFailed(f"{label} failed its gate: {reasons}. {' '.join(sentences)}")
+
+    def _ways_on(self, stage: Stage, verdict: Verdict) -> Iterator[str]:
+        """Commands for a failed stage. `run` would not redo one that only `run-stage` asked for."""
+        where = f"--run-dir {files.shell_word(self.folder.path)}"
+        by_name = f"run-stage {stage.kind}" + f" --target {stage.target}" * bool(stage.target)
+        again = f"longctx {'run' if stage in self.stages else by_name} {where} --set"
+        alone = sum(each.kind == stage.kind for each in self.folder.started()) == 1
+        steps, whole = (stage.spellings(key)[-alone] for key in ("train.steps", "gate.whole_trials"))
+        if fails_by_splicing(verdict.trials, verdict.min_accuracy):
+            yield f"Spliced trials can be stricter. To give each a prefill of its own: {again} {whole}=true."
+        if stage.trains(self.request.recipe):
+            yield f"To train it for longer: {again} {steps}=N."
+        yield f"To go on anyway: longctx run {where} --accept-failed-gate {stage}"
 
     def go(self, chosen: Sequence[Stage], accept: Sequence[str], budgeted: Sequence[Stage] = ()) -> None:
         """Do the `chosen` stages. A budget covers those, or the `budgeted` ones if a later call is to do the rest."""
