@@ -109,24 +109,31 @@ def test_a_suite_costs_one_prefill_unless_whole_trials_are_asked_for(cli, tmp_pa
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-@pytest.mark.parametrize(("every", "damaged", "resumed_at"), [(1e9, False, 32), (0, False, 32), (0, True, 16)])
-def test_a_stopped_prefill_goes_on_from_its_last_whole_save(tmp_path, family, every, damaged, resumed_at):
-    model, shares = ours(stock(family, max_position_embeddings=128), prefill_chunk=16), []
+@pytest.mark.parametrize(
+    ("layers_done", "every", "damaged", "segments_kept"),
+    [(4, 1e9, False, 2), (4, 0, False, 2), (4, 0, True, 1), (5, 1e9, False, 2), (5, 0, False, 2), (1, 0, False, 0)],
+)
+def test_a_signal_stops_a_prefill_within_a_layer_and_it_goes_on_from_its_last_whole_save(
+    tmp_path, family, layers_done, every, damaged, segments_kept
+):
+    model, shares, seen = ours(stock(family, max_position_embeddings=128), prefill_chunk=16), [], []
     unbroken = Decoder(model)
     unbroken.report = shares.append
     expected = unbroken.losses(DOCUMENT, BRANCHES, 68)
-    assert len(shares) == 4 and shares == sorted(shares) and shares[-1] == 1
+    assert len(shares) == 4 * 2 and shares == sorted(shares) and shares[-1] == 1  # segments of two layers
     stopped = Decoder(model, SavedPrefill(tmp_path, "weights", every))
-    stopped.report = lambda share: share == shares[1] and signal.raise_signal(signal.SIGTERM)
+    stopped.report = lambda _: seen.append(1) or (len(seen) == layers_done and signal.raise_signal(signal.SIGTERM))
     with pytest.raises(Interrupted), signals.deferred():
         stopped.losses(DOCUMENT, BRANCHES, 68)
+    assert len(seen) == layers_done
     if damaged:
         (max(tmp_path.iterdir()) / "1.pt").write_bytes(b"")
-    for weights, start in (("other weights", 0), ("weights", resumed_at)):
-        resumed, reported = Decoder(model, SavedPrefill(tmp_path, weights, 1e9)), []
+    for weights, skipped in (("other weights", 0), ("weights", 2 * segments_kept)):
+        resumed, reported, done = Decoder(model, SavedPrefill(tmp_path, weights, 1e9)), [], [0, *shares][skipped]
         resumed.report = reported.append
         assert_close(resumed.losses(DOCUMENT, BRANCHES, 68), expected, atol=0, rtol=0)
-        assert reported == shares[start // 16 :]
+        # Restored work is not progress, or the ETA would count it as done in no time.
+        assert reported == pytest.approx([(share - done) / (1 - done) for share in shares[skipped:]])
 
 
 def test_a_gate_that_a_signal_stops_in_a_prefill_resumes_there(cli, copied, monkeypatch):

@@ -99,7 +99,7 @@ def _trials(
     layout, decoder = Layout(length, ctx.base.window), functools.cache(model.decoder)
     groups = np.array_split(np.arange(len(pairs)), layout.haystacks(len(pairs)))
     prefill_share = length / (length + 4 * len(groups[0]) * layout.sequel)  # the sequels attend to twice its mean
-    with console.progress(f"{model.label}: gain on {kind} at {length:,}", len(groups)) as advance:
+    with console.progress(f"{model.label}: gain on {kind} at {length:,}", len(groups), None) as advance:
 
         def score(index: int) -> list[dict[str, float]]:
             remark = f"haystack {index + 1} of {len(groups)}"

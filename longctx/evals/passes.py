@@ -182,7 +182,7 @@ def passes(model: EvalModel, ctx: EvalContext, length: int, count: int, facts: i
     """For each text that `count` sets need: its `trials`, and its last tokens' losses `whole` and `cropped`."""
     decoder, documents = functools.cache(model.decoder), sets_by_document(count, length, ctx.base.window, len(ctx.text))
     facts = fact_count(model.checkpoint.tokenizer, facts, ctx.base.window)
-    with console.progress(f"{model.label}: recall at {length:,}", len(documents)) as advance:
+    with console.progress(f"{model.label}: recall at {length:,}", len(documents), None) as advance:
 
         def read(index: int) -> dict[str, Any]:
             remark = f"text {index + 1} of {len(documents)}"

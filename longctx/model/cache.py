@@ -1,6 +1,6 @@
 """One layer's keys and values."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -55,6 +55,15 @@ class KeyValues:
     def rewind(self, length: int) -> None:
         """Go on from token `length`. A sliding window no longer has the tokens before it, and is emptied."""
         self.length, self._tensors = length, [] if self.window else self._tensors
+
+    def undoer(self) -> Callable[[], None]:
+        """A function that takes back the tokens added from now on. Unlike `rewind`, it restores a sliding window."""
+        length, marked, window = self.length, dict(self._marked), self._tensors if self.window else None
+
+        def undo() -> None:
+            self.length, self._marked, self._tensors = length, marked, self._tensors if window is None else window
+
+        return undo
 
     def move(self, device: torch.device) -> None:
         self._tensors = [x.to(device) for x in self._tensors]

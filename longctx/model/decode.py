@@ -77,17 +77,26 @@ class Decoder:
     def __init__(self, model: LanguageModel, saved: SavedPrefill | None = None) -> None:
         self.model, self._saved = model, saved
         self.report: Callable[[float], None] = lambda _: None
-        """It is told the share of a prefill's work that is done."""
+        """After each layer, it is told the share that is done of the work that a prefill had left when it began."""
         self._cached, self._marks = torch.empty(0), list[int]()
         self._caches: list[KeyValues] = []
 
-    def _feed(self, stack: Stack, ids: Tensor, position: int, replay: bool = False, keep: int = 1) -> Tensor:
+    def _feed(
+        self,
+        stack: Stack,
+        ids: Tensor,
+        position: int,
+        replay: bool = False,
+        keep: int = 1,
+        after_layer: Callable[[int], None] = lambda _: None,
+    ) -> Tensor:
         """Run tokens that start at `position`, and return the hidden states of the last `keep`."""
         batch = Batch.of(ids).to(self.model.device)
         batch.positions.add_(position)
         args = replace(self.model.attention_args(batch), queries=batch.positions[0] if replay else None)
         last = None if replay else torch.arange(len(ids) - keep, len(ids), device=self.model.device)
-        return stack.run(stack.embed(batch.ids), batch, args, range(stack.depth), wanted=last, caches=self._caches)
+        hidden, layers = stack.embed(batch.ids), range(stack.depth)
+        return stack.run(hidden, batch, args, layers, wanted=last, caches=self._caches, after_layer=after_layer)
 
     def _reuse(self, stack: Stack, document: Tensor, total: int, marks: list[int]) -> None:
         """Cut the caches back to the start that this document shares with the last, or begin new ones."""
@@ -116,13 +125,22 @@ class Decoder:
         if saved := self._saved if end > size else None:
             key = [hashlib.sha256(document.cpu().numpy().tobytes()).hexdigest(), total, marks, keep]
             saved.begin(key, self._caches, torch.device("cpu") if offloads else self.model.device)
-        for start in range(self._caches[0].length, end, size):
+        first, last_saved = self._caches[0].length, end - max(keep, 1)
+
+        def after_layer(start: int, stop: int, stop_if_asked: Callable[[], None] | None, layer: int) -> None:
+            before, after, whole = (at * (at + width) - first * (first + width) for at in (start, stop, end))
+            self.report((before + (after - before) * (layer + 1) / stack.depth) / whole)
+            if stop_if_asked and layer + 1 < stack.depth:
+                stop_if_asked()
+
+        for start in range(first, end, size):
             stop = min(start + size, end)
             wanted = min(stop - start, stop - (end - keep))
-            hidden = self._feed(stack, document[start:stop], start, keep=max(wanted, 1))
+            stopper = saved.stopper(self._caches) if saved and start <= last_saved else None
+            watch = functools.partial(after_layer, start, stop, stopper)
+            hidden = self._feed(stack, document[start:stop], start, keep=max(wanted, 1), after_layer=watch)
             kept += [hidden] * (wanted > 0)
-            self.report(stop * (stop + width) / (end * (end + width)))
-            if saved and stop <= end - max(keep, 1):
+            if saved and stop <= last_saved:
                 saved.safe_point(self._caches)
         self._cached = document
         return kept

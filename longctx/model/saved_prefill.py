@@ -1,7 +1,7 @@
 """A slow prefill's keys and values on disk, so that a stopped one goes on from where it was."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,7 +52,21 @@ class SavedPrefill:
         if stops:
             raise Interrupted(stops[0])
 
+    def stopper(self, caches: Sequence[KeyValues]) -> Callable[[], None]:
+        """A safe point inside the next segment, which can take minutes: on a signal, it gives that segment up."""
+        undoers = [cache.undoer() for cache in caches]
+
+        def stop_if_asked() -> None:
+            if signals.received() and processes.count() == 1:
+                for undo in undoers:
+                    undo()
+                self.safe_point(caches)
+
+        return stop_if_asked
+
     def _save(self, caches: Sequence[KeyValues]) -> None:
+        if caches[0].length == self._saved_tokens:
+            return
         for other in self.folder.glob("*"):
             if not (self._saved_tokens and other.name.startswith(self._name)):
                 files.remove(other)

@@ -63,6 +63,7 @@ class Stack:
         wanted: Tensor | None = None,
         caches: list[KeyValues] | None = None,
         recompute: bool = False,
+        after_layer: Callable[[int], None] = lambda _: None,
     ) -> Tensor:
         """Pass `hidden`, which may be overwritten, through `layers`. Return its `wanted` columns, or all."""
         for index in layers:
@@ -84,6 +85,7 @@ class Stack:
                 hidden = self._chunked(index, hidden, positions, replace(own, cache=cache))
             if cache and self.settings.offload_cache:
                 cache.move(torch.device("cpu"))
+            after_layer(index)
         return hidden if wanted is None else hidden[:, wanted]
 
     def _as_seen_by(self, index: int, batch: Batch, args: AttentionArgs) -> tuple[Tensor, AttentionArgs]:
