@@ -165,12 +165,33 @@ def test_recall_never_reads_a_text_twice_and_says_when_it_asks_less(monkeypatch,
 def test_far_loss_sets_each_of_its_blocks_against_the_window_that_ends_with_it(ctx, model):
     longer, length = ctx.base.under_yarn(TARGET), 4 * WINDOW
     (found,) = passes.passes(longer, ctx, length, 1, 8)
+    (found["cropped"],) = far_loss.near_losses(longer, ctx, length, 1, 8)
     document = passes.recall_document(longer.checkpoint.tokenizer, ctx.text, length, 0, 0, 8)
     loaded, ids, size = longer.load(), torch.from_numpy(document.ids), WINDOW // 4
     near = len(ids) - 3 * WINDOW
     blocks = [loaded(Batch.of(ids[end - near : end])).nll[0, -size:] for end in (len(ids) - size, len(ids))]
     for key, losses in (("whole", loaded(Batch.of(ids)).nll[0, -2 * size :]), ("cropped", torch.cat(blocks))):
         assert found[key] == pytest.approx(losses[document.is_text[-2 * size :]].tolist(), abs=1e-3)
+
+
+def test_recall_reads_no_near_window_and_a_stop_among_those_keeps_the_long_pass(monkeypatch, ctx, tokenizer):
+    totals, stops = [], [KeyboardInterrupt]
+
+    class Stopped(Reader):
+        def read(self, document, tail, total):
+            totals.append(total)
+            if total == WINDOW and stops:
+                raise stops.pop()
+            return super().read(document, tail, total)
+
+    longer = read_by(monkeypatch, ctx, Stopped(tokenizer))
+    with pytest.raises(KeyboardInterrupt):
+        far_loss.measure(longer, ctx, GateSettings(), TARGET)
+    assert totals == [TARGET, WINDOW]
+    recall.measure(longer, ctx, GateSettings(), TARGET)
+    assert len(totals) == 2
+    far_loss.measure(longer, ctx, GateSettings(), TARGET)
+    assert totals[2:] == [WINDOW] * 2
 
 
 def test_drift_passes_the_base_and_fails_a_model_that_has_moved(tmp_path, ctx, model, tokenizer):

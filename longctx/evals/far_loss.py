@@ -3,25 +3,44 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from longctx.config.sections.gate import GateSettings
 from longctx.evals import intervals
-from longctx.evals.model import EvalContext, EvalModel
-from longctx.evals.passes import passes, sets_by_document
+from longctx.evals.model import EvalContext, EvalModel, cropped
+from longctx.evals.passes import Reading, each_text, passes, sets_by_document
 from longctx.evals.result import Result
+from longctx.model.decode import Decoder
 from longctx.store.figures import Figure, between
 
 
+def near_losses(model: EvalModel, ctx: EvalContext, length: int, count: int, facts: int) -> list[list[float]]:
+    """For each text of `passes`: the same tokens' losses, each block after only the base's window."""
+    near = ctx.base.window
+
+    def read(decoder: Decoder, text: Reading) -> list[float]:
+        report, ids, losses = decoder.report, text.document.ids, list[torch.Tensor]()
+        decoder.report = lambda share: report((len(losses) + share) / text.blocks)
+        for back in range((text.blocks - 1) * text.size, -1, -text.size):
+            window = cropped(ids[: len(ids) - back], text.head, length - near - back)
+            losses.append(decoder.read(window, text.size, near))
+        return torch.cat(losses)[text.scored].tolist()
+
+    return each_text("near windows", read, model, ctx, length, count, facts)
+
+
 def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Result:
-    found, most = passes(model, ctx, length, gate.far_loss.texts, gate.recall.facts), gate.far_loss.max_ratio
-    whole, cropped = (np.concatenate([each[key] for each in found]) for key in ("whole", "cropped"))
-    ratio = intervals.perplexity(float((whole - cropped).mean()))
-    interval = intervals.perplexity_interval(intervals.block_means(whole - cropped))
+    texts, most = (model, ctx, length, gate.far_loss.texts, gate.recall.facts), gate.far_loss.max_ratio
+    found = passes(*texts)
+    whole = np.concatenate([each["whole"] for each in found])
+    near = np.concatenate(near_losses(*texts)) if model.reads(length) > ctx.base.window else whole
+    ratio = intervals.perplexity(float((whole - near).mean()))
+    interval = intervals.perplexity_interval(intervals.block_means(whole - near))
     row: dict[str, Any] = {
         "length": length,
         "tokens": len(whole),
         "loss": float(whole.mean()),
-        "cropped_loss": float(cropped.mean()),
+        "cropped_loss": float(near.mean()),
     }
     label, bounds = f"  its perplexity against only the last {ctx.base.window:,}", between(interval, "+.1%", -1)
     figures = [

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -158,36 +158,59 @@ def ask(
     ]
 
 
-def _read(
-    model: EvalModel, decoder: Decoder, ctx: EvalContext, length: int, index: int, facts: int, sets: range
-) -> dict[str, Any]:
-    tokenizer, head = model.checkpoint.tokenizer, len(ctx.text.start_tokens)
-    document = recall_document(tokenizer, ctx.text, length, ctx.seed, index, facts, sets)
-    total = model.reads(length)
-    near, ids = min(total, ctx.base.window), cropped(document.ids, head, length - total)
-    blocks, size = tail_blocks(len(sets), total, near)
-    scored = torch.from_numpy(document.is_text[-blocks * size :])
-    whole = short = decoder.read(ids, blocks * size, total)[scored]
-    questions = [replace(each, masked=cropped_spans(each.masked, head, length - total)) for each in document.questions]
-    answers = ask(decoder, tokenizer, ids, questions, total)
-    if near < total:
-        decoder.report, backs = lambda _: None, range((blocks - 1) * size, -1, -size)
-        windows = (cropped(document.ids[: len(document.ids) - back], head, length - near - back) for back in backs)
-        short = torch.cat([decoder.read(each, size, near) for each in windows])[scored]
-    trials = [{"length": length, "text": each.set, **found} for each, found in zip(questions, answers, strict=True)]
-    return {"trials": trials, "whole": whole.tolist(), "cropped": short.tolist()}
+@dataclass(frozen=True)
+class Reading:
+    """One text as a model is given it. Its last `blocks` of `size` tokens are scored."""
+
+    document: RecallDocument
+    head: int
+    """The first tokens, which cropping keeps."""
+    total: int
+    """How much of its length the model reads."""
+    blocks: int
+    size: int
+
+    @property
+    def scored(self) -> Tensor:
+        return torch.from_numpy(self.document.is_text[-self.blocks * self.size :])
+
+
+def each_text(
+    name: str,
+    read: Callable[[Decoder, Reading], Any],
+    model: EvalModel,
+    ctx: EvalContext,
+    length: int,
+    count: int,
+    facts: int,
+) -> list[Any]:
+    """What `read` finds in each text that `count` sets need. It is cached under `name`."""
+    decoder, documents = functools.cache(model.decoder), sets_by_document(count, length, ctx.base.window, len(ctx.text))
+    tokenizer, total = model.checkpoint.tokenizer, model.reads(length)
+    facts = fact_count(tokenizer, facts, ctx.base.window)
+    with console.progress(f"{model.label}: {name} at {length:,}", len(documents), None) as advance:
+
+        def work(index: int) -> Any:
+            remark, sets = f"text {index + 1} of {len(documents)}", documents[index]
+            decoder().report = lambda share: advance(index + share, remark)
+            document = recall_document(tokenizer, ctx.text, length, ctx.seed, index, facts, sets)
+            tail = tail_blocks(len(sets), total, min(total, ctx.base.window))
+            return read(decoder(), Reading(document, len(ctx.text.start_tokens), total, *tail))
+
+        key = [name, VERSION, FACT, QUESTION, facts, list(map(len, documents)), ctx.key(model, length)]
+        return ctx.cache.each(key, range(len(documents)), work)
 
 
 def passes(model: EvalModel, ctx: EvalContext, length: int, count: int, facts: int) -> list[dict[str, Any]]:
-    """For each text that `count` sets need: its `trials`, and its last tokens' losses `whole` and `cropped`."""
-    decoder, documents = functools.cache(model.decoder), sets_by_document(count, length, ctx.base.window, len(ctx.text))
-    facts = fact_count(model.checkpoint.tokenizer, facts, ctx.base.window)
-    with console.progress(f"{model.label}: recall at {length:,}", len(documents), None) as advance:
+    """For each text that `count` sets need: its `trials`, and its last tokens' losses after the `whole` of it."""
 
-        def read(index: int) -> dict[str, Any]:
-            remark = f"text {index + 1} of {len(documents)}"
-            decoder().report = lambda share: advance(index + share, remark)
-            return _read(model, decoder(), ctx, length, index, facts, documents[index])
+    def read(decoder: Decoder, text: Reading) -> dict[str, Any]:
+        cut = length - text.total
+        ids = cropped(text.document.ids, text.head, cut)
+        whole = decoder.read(ids, text.blocks * text.size, text.total)[text.scored]
+        asked = [replace(each, masked=cropped_spans(each.masked, text.head, cut)) for each in text.document.questions]
+        answers = ask(decoder, model.checkpoint.tokenizer, ids, asked, text.total)
+        trials = [{"length": length, "text": each.set, **found} for each, found in zip(asked, answers, strict=True)]
+        return {"trials": trials, "whole": whole.tolist()}
 
-        key = ["recall", VERSION, FACT, QUESTION, facts, list(map(len, documents)), ctx.key(model, length)]
-        return ctx.cache.each(key, range(len(documents)), read)
+    return each_text("recall", read, model, ctx, length, count, facts)

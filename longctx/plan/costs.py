@@ -62,12 +62,14 @@ class Costs:
         control = suite.control_trials * (self.pace.prefill(short) / 2 + self._decoding(1, _ANSWER_TOKENS, short))
         return _SUSTAINED * max(*rounds, (sum(rounds) + control) / processes.count())
 
-    def _passes(self, count: int, facts: int, length: int) -> float:
+    def _passes(self, count: int, gate: GateSettings, length: int) -> float:
         total, near = 0.0, min(length, self.base_window)
         for sets in (documents := passes.sets_by_document(count, length, self.base_window)):
             blocks, size = passes.tail_blocks(len(sets), length, near)
-            total += self._asking(len(sets) * facts, _ANSWER_TOKENS, length) + blocks * size * self.pace.head
-            total += blocks * (self.pace.prefill(near) + size * self.pace.head) * (near < length)
+            total += self._asking(len(sets) * gate.recall.facts, _ANSWER_TOKENS, length)
+            total += blocks * size * self.pace.head
+            if gate.far_loss.enabled and near < length:
+                total += blocks * (self.pace.prefill(near) + size * self.pace.head)
         return total / min(len(documents), processes.count())
 
     def _context(self, passages: int, length: int) -> float:
@@ -92,7 +94,7 @@ class Costs:
     def measurements(self, gate: GateSettings, window: int) -> float:
         pace, lengths = self.pace, (window, self.base_window)
         texts = max(gate.recall.texts * gate.recall.enabled, gate.far_loss.texts * gate.far_loss.enabled)
-        total = sum(self._passes(texts, gate.recall.facts, length) for length in lengths) if texts else 0
+        total = sum(self._passes(texts, gate, length) for length in lengths) if texts else 0
         if gate.context.enabled:
             total += sum(self._context(gate.context.passages, length) for length in lengths)
         if gate.questions.enabled:
