@@ -82,6 +82,12 @@ def test_plan_prints_the_recipe_and_the_steps_that_run_takes(cli, flags, run):
     assert plan["steps"] == {stage: len(rows(run, stage)) for stage in ("extend-1024", "recover")}
 
 
+def test_a_run_shows_no_operations_for_steps_that_its_budget_will_replace(cli, flags, tmp_path):
+    said = cli("run", *flags, "--target", 1024, "--until=base", "--run-dir", tmp_path / "run").err
+    assert "Estimate, GiB" in said and "TFLOP" not in said
+    assert "TFLOP" in cli("plan", *flags, "--target", 1024).out
+
+
 def test_run_stage_chooses_the_recipe_as_run_does(cli, flags, tmp_path):
     done = cli("run-stage", "extend", *flags, "--target", 1536, "--run-dir", tmp_path / "run")
     assert done.code == 0 and "Recipe: distil" in done.err

@@ -79,15 +79,16 @@ class Plan:
         return summary | {"memory_gib": round(self.memory_gib, 2), "estimate": True, "stages": rows}
 
     def describe(self, time: bool = True) -> str:
+        """Without `time` it leaves out the operations too: a budget has yet to set the steps that they depend on."""
         parts = list(self.phases[0][1].parts)
-        lines = [f"Recipe: {self.recipe}"] * bool(self.recipe) + [
-            f"{'Estimate, GiB':<23}" + "".join(f"{name:>{len(name) + 2}}" for name in [*parts, "  peak", "  TFLOP"])
-        ]
+        header = "".join(f"{name:>{len(name) + 2}}" for name in [*parts, "  peak", *["      TFLOP"] * time])
+        lines = [f"Recipe: {self.recipe}"] * bool(self.recipe) + [f"{'Estimate, GiB':<23}{header}"]
         adopted = any(phase.name == "save" for _, phase in self.phases)
         for stage, phase in self.phases:
             stage = "base" if adopted and stage == PRETRAIN.name else stage
             cells = "".join(f"{phase.parts[name] / GIB:>{len(name) + 2}.2f}" for name in parts)
-            lines.append(f"{stage + ' ' + phase.name:<23}{cells}{phase.peak / GIB:>8.2f}{phase.flops / 1e12:>9.3g}")
+            work = f" {phase.flops / 1e12:>12,.1f}" * time
+            lines.append(f"{stage + ' ' + phase.name:<23}{cells}{phase.peak / GIB:>8.2f}{work}")
         verb = "fits" if self.fits else "does not fit"
         lines.append(f"An estimated peak of {self.peak_gib:.1f} GiB {verb} in {self.memory_gib:.1f} GiB.")
         lines.append(
