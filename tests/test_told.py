@@ -3,11 +3,14 @@
 import re
 import shlex
 import shutil
+import time
+from dataclasses import replace
 
 from huggingface_hub import ModelCard
-from support import checkpoint_of, stock
+from support import checkpoint_of, states, stock
 
 import longctx
+from longctx.runner.job import Job
 from longctx.store.checkpoint import Checkpoint
 
 
@@ -49,6 +52,25 @@ def test_a_printed_command_can_be_pasted(cli, finished, tmp_path, monkeypatch):
     run = shutil.copytree(finished, tmp_path / "my runs;b")
     words = shlex.split(cli("status", "--run-dir=~/my runs;b").out.rpartition("Next: longctx ")[2])
     assert str(run) in words and cli(*words).code == 0
+
+
+def test_the_next_command_takes_up_an_outdated_rung_that_run_stage_added(cli, copied):
+    assert cli("run-stage", "extend", "--target", 512, "--run-dir", copied).code == 0
+    assert cli("run", "--run-dir", copied, "--until=extend-384", "--set=extend.at.384.train.steps=2").code == 0
+    assert states(cli, copied)["extend-512"] == "outdated"
+    assert cli(*shlex.split(cli("status", "--run-dir", copied).out.rpartition("Next: longctx ")[2])).code == 0
+    assert states(cli, copied)["extend-512"] == "passed"
+
+
+def test_a_resumed_stages_time_is_that_of_all_its_pieces(cli, start, tmp_path, interrupt, monkeypatch):
+    real = Job._context
+    monkeypatch.setattr(Job, "_context", lambda *given: replace(real(*given), started=time.monotonic() - 1e6))
+    for step in (1, 2):
+        interrupt("pretrain", "train", step)
+        assert cli("run-stage", "pretrain", *start).code == 130
+    for pieces, change in ((3, []), (1, ["--set=pretrain.gate.trials=1"])):
+        assert cli("run-stage", "pretrain", *start, *change).code == 0
+        assert longctx.run_status(tmp_path / "run")[0].verdict.seconds // 1e6 == pieces
 
 
 def test_generate_writes_the_exact_text_and_says_where_it_was_cut_off(cli, tiny_base, tokenizer, monkeypatch):

@@ -88,13 +88,7 @@ def _next_command(stages: Sequence[StageStatus], run_dir: Path) -> str:
         return f"longctx export --ckpt {folder} --format hf --out {files.shell_word(f'{run_dir}-hf')}"
     if waiting.state in ("running", "failed"):
         return f"longctx {'status' if waiting.state == 'running' else 'report'}{flag}"
-    if (
-        waiting.state == "interrupted"
-        and waiting.stage.target
-        and waiting.name not in RunFolder(run_dir).remembered()["stages"]
-    ):
-        return f"longctx run-stage extend --target {waiting.stage.target}{flag}"
-    return f"longctx run{flag}"
+    return f"longctx {RunFolder(run_dir).command_for(waiting.stage)}{flag}"
 
 
 def stages(found: Sequence[StageStatus], run_dir: Path, json_output: bool) -> None:

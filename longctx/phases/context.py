@@ -40,6 +40,12 @@ class StageContext:
     splits: Splits
     metrics: Metrics = field(default_factory=Metrics)
     started: float = field(default_factory=time.monotonic)
+    seconds_before: float = 0
+    """What the stage had taken when it was last stopped."""
+
+    @property
+    def seconds(self) -> float:
+        return self.seconds_before + time.monotonic() - self.started
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:

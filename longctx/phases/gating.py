@@ -159,7 +159,7 @@ def gate(
         notes=[*_notes(ctx, suite, results, min_accuracy), *(note for result in others for note in result.notes)],
         windows={phase: kind for phase, kind in windows.items() if kind},
         perplexity=next((each.results[0] for each in others if each.name == "recovery"), {}),
-        seconds=round(time.monotonic() - ctx.started, 1),
+        seconds=round(ctx.seconds, 1),
         peak_memory_gib=devices.usage()["peak_memory_gib"],
         finished=time.time(),
         measurements=[asdict(result) for result in others],

@@ -172,7 +172,8 @@ class Job:
             new = changes.new_origin(stage, recipe, above.stage if above else None, digest, self._texts(stage))
             processes.on_main(lambda: replace(new, plan=plan).write(folder.of(stage), stage))
         with (
-            session.logged(self._context(stage, self._stored_plan(stage)), folder.origin(stage).tracker_id) as ctx,
+            session.timed(self._context(stage, self._stored_plan(stage))) as timed,
+            session.logged(timed, folder.origin(stage).tracker_id) as ctx,
             estimate.advising(self.estimate),
         ):
             verdict = stages.code_of(stage).run(ctx, self.base if parent is None else parent)
@@ -193,10 +194,9 @@ class Job:
             raise GateFailed(f"{label} failed its gate: {reasons}. {' '.join(sentences)}")
 
     def _ways_on(self, stage: Stage, verdict: Verdict) -> Iterator[str]:
-        """Commands for a failed stage. `run` would not redo one that only `run-stage` asked for."""
+        """Commands for a failed stage."""
         where = f"--run-dir {files.shell_word(self.folder.path)}"
-        by_name = f"run-stage {stage.kind}" + f" --target {stage.target}" * bool(stage.target)
-        again = f"longctx {'run' if stage in self.stages else by_name} {where} --set"
+        again = f"longctx {self.folder.command_for(stage)} {where} --set"
         alone = sum(each.kind == stage.kind for each in self.folder.started()) == 1
         steps, whole = (stage.spellings(key)[-alone] for key in ("train.steps", "gate.whole_trials"))
         if fails_by_splicing(verdict.trials, verdict.min_accuracy):

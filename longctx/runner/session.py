@@ -1,4 +1,4 @@
-"""Holding a folder while work goes on in it, and opening a stage's logs."""
+"""Holding a folder while work goes on in it, opening a stage's logs, and keeping its time."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +13,7 @@ from longctx.metrics import check_trackers, open_metrics
 from longctx.model import build
 from longctx.phases.context import StageContext
 from longctx.runtime import console, devices, processes
+from longctx.store.folder import STATE
 from longctx.store.locks import LOCK, lock
 
 
@@ -47,3 +48,19 @@ def logged(ctx: StageContext, tracker_id: str) -> Iterator[StageContext]:
         if processes.is_main():
             ctx = replace(ctx, metrics=stack.enter_context(open_metrics(ctx.folder, ctx.recipe.logging, tracker_id)))
         yield ctx
+
+
+@contextmanager
+def timed(ctx: StageContext) -> Iterator[StageContext]:
+    """The context with the time of the stage's stopped pieces. A piece that was killed cannot add its own."""
+    path, remedy = ctx.folder / STATE / "seconds.json", "Move it away; only the stage's reported time depends on it."
+    before = processes.on_main(lambda: files.read_record(path, remedy)["seconds"] if path.exists() else 0)
+    ctx = replace(ctx, seconds_before=before)
+    try:
+        yield ctx
+    except KeyboardInterrupt:
+        if processes.is_main():
+            with suppress(OSError):  # a full disk must not hide why the stage stopped
+                files.write_record(path, {"seconds": ctx.seconds})
+        raise
+    processes.on_main(lambda: files.remove(path))

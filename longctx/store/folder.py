@@ -136,6 +136,12 @@ class RunFolder:
         earlier = (self.status_of(each) for each in reversed(self.started()) if each < stage)
         return next((each for each in earlier if each.usable), None)
 
+    def command_for(self, stage: Stage) -> str:
+        """The words after `longctx` that take up a stage. `run` would skip one that only `run-stage` asked for."""
+        if stage.name in self.remembered()["stages"]:
+            return "run"
+        return f"run-stage {stage.kind}" + f" --target {stage.target}" * bool(stage.target)
+
     def set_aside(self, paths: Sequence[Path], copies: Sequence[Path] = ()) -> None:
         """Move what is outdated into `superseded/`, so that nothing is lost."""
         place = next(p for n in itertools.count(1) if not (p := self.path / SUPERSEDED / str(n)).exists())
