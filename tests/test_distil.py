@@ -20,6 +20,7 @@ from longctx.batch import SHARED
 from longctx.config import tables
 from longctx.config.schema import Recipe
 from longctx.config.sections.data import DataSettings
+from longctx.config.sections.distil import DistilSettings
 from longctx.config.stage import Stage
 from longctx.config.suites import load_suite
 from longctx.data.splits import Splits
@@ -233,10 +234,37 @@ def test_only_every_third_step_has_a_drill_if_that_is_asked(objective_of):
     assert all(each["sequel_loss"] > 0 for each in steps) and steps[3]["drill_loss"] > 0
 
 
+@pytest.mark.parametrize(
+    ("tuned", "heads", "scale"), [(None, 480, 1), (270, 48, 1), (270, 270, 1), (270, 360, 9 / 16), (270, 1024, 1 / 3)]
+)
+def test_a_model_with_more_heads_than_the_weights_suit_gets_gentler_ones(tuned, heads, scale):
+    given = DistilSettings(tuned_heads=tuned, drill_weight=0.006, sequel_weight=0.03, first_token_weight=4)
+    found = given.for_heads(heads)
+    assert (found.drill_weight, found.sequel_weight, found.lone_share, found.first_token_weight) == pytest.approx(
+        (0.006 * scale, 0.03 * scale, 0.5 * scale, 1 + 3 * scale)
+    )
+    assert found.for_heads(heads) == found
+
+
+def test_a_step_under_tuned_heads_is_one_with_the_gentler_values_typed(objective_of):
+    weights = wide()
+    heads = weights.config.num_hidden_layers * weights.config.num_attention_heads
+
+    def gradient(**distil):
+        objective = objective_of(ours(weights), steps=2, distil=distil)
+        objective.gradient(Accelerator(cpu=True), None, 0)
+        return objective.module.each[-1].matrices.grad
+
+    given = {"drill_weight": 0.9, "sequel_weight": 0.3, "lone_share": 0.9, "first_token_weight": 4}
+    typed = gradient(drill_weight=0.3, sequel_weight=0.1, lone_share=0.3, first_token_weight=2)
+    torch.testing.assert_close(gradient(tuned_heads=heads // 2, **given), typed)
+    assert not torch.allclose(gradient(tuned_heads=heads, **given), typed, rtol=0.1)
+
+
 def test_drills_train_the_upper_layers_alone_and_lower_their_loss(objective_of):
     objective = objective_of(ours(wide()), lr=0.05, distil={"drill_from": 0.5, "drills": 3})
     rows, optimizer, losses = recorded(objective, 1, 1), objective.optimizer(), []
-    row, sample = drill_sample(objective.data, *rows.haystacks[0], np.random.default_rng(0))
+    row, sample = drill_sample(objective.data, *rows.haystacks[0], objective.settings.distil, np.random.default_rng(0))
     for _ in range(5):
         with hooked(objective.module.hooks(1)):
             loss, _ = objective.student.drill_loss(rows.cache, sample, row)
@@ -252,7 +280,7 @@ def test_each_question_of_a_drill_is_scored_and_sees_its_fact_and_no_other_quest
     objective, rng = objective_of(ours(wide())), np.random.default_rng(0)
     for number in range(20):
         haystack = objective.data.haystack(number)
-        row, sample = drill_sample(objective.data, haystack, 0, rng)
+        row, sample = drill_sample(objective.data, haystack, 0, objective.settings.distil, rng)
         assert row.ids[0, sample.slots >= 0].tolist() == [*haystack.head, *haystack.text]
         assert row.answer[0, sample.queries + 1].sum() == row.answer.sum() and torch.equal(row.weights > 0, row.answer)
         assert 256 <= sample.student.positions.max() + 2 <= 1025
@@ -265,7 +293,7 @@ def test_each_question_of_a_drill_is_scored_and_sees_its_fact_and_no_other_quest
 
 def test_first_token_weight_bears_on_the_first_token_of_each_answer_alone(objective_of):
     plain, weighted = (
-        drill_sample(data, data.haystack(0), 0, np.random.default_rng(0))[0]
+        drill_sample(data, data.haystack(0), 0, data.settings.distil, np.random.default_rng(0))[0]
         for data in (objective_of(ours(wide()), distil={"first_token_weight": each}).data for each in (1, 4))
     )
     ratios = weighted.weights / plain.weights

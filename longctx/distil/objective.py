@@ -57,9 +57,10 @@ class Distillation:
         self, model: LanguageModel, factors: RopeFactors, data: DistillationData, held_out: DistillationData, steps: int
     ) -> None:
         self.model, self.data, self.held_out, self.steps = model, data, held_out, steps
-        self.settings, self._own = data.settings, data.settings.distil
         self.module = QKAdapters(find_heads(model, data.text.ids(np.arange(PROBE_TOKENS)))).to(model.device)
         self.student = Student(model, self.module, factors, data.target)
+        heads = sum(self.module.each[layer].heads.counts[0] for layer in self.student.rescaled)
+        self.settings, self._own = data.settings, data.settings.distil.for_heads(heads)
         self._first_trained = int(self._own.drill_from * len(self.module.each))
         self._rounds: dict[int, Round] = {}
 
@@ -125,7 +126,7 @@ class Distillation:
             [(sample, weight / TRANSFERS_A_STEP) for sample, weight in transfers],
             passage,
             far_sample(data, passage, passages, FOR_SEQUELS, rng),
-            [drill_sample(data, *rows.haystacks[rng.integers(len(rows.haystacks))], rng)] if drills else [],
+            [drill_sample(data, *rows.haystacks[rng.integers(len(rows.haystacks))], own, rng)] if drills else [],
         )
 
     def step_losses(self, rows: Round, number: int, weight: float, with_drill: bool) -> dict[str, float]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from longctx.batch import Batch
+from longctx.config.sections.distil import DistilSettings
 from longctx.distil.dataset import DistillationData
 from longctx.distil.positions import FarLayout, PositionMap, far_passage, stretched
 from longctx.distil.qkv_cache import CachedRow
@@ -114,10 +115,9 @@ def far_sample(
 
 
 def drill_sample(
-    data: DistillationData, haystack: Haystack, start: int, rng: np.random.Generator
+    data: DistillationData, haystack: Haystack, start: int, own: DistilSettings, rng: np.random.Generator
 ) -> tuple[Batch, AttentionSample]:
     """New needles and questions in the haystack that is cached from `start`. All but each answer's end are queries."""
-    own = data.settings.distil
     needles = data.needles.draw(rng, own.drills, own.lone_share)
     example = retrieval_example(data.tokenizer, haystack, needles, data.base_window, rng, own.first_token_weight)
     row, cached = example.row, example.in_haystack

@@ -1,10 +1,13 @@
 """A `train` table's keys for the `distil` objective."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
 from longctx.config.sections.base import Fraction, Positive, Settings, Share, Weight, Whole
+
+_LEAST_SCALE = 1 / 3
+"""It suits 480 heads. No larger model has been trained, so the scale falls no further."""
 
 
 class DistilSettings(Settings):
@@ -20,6 +23,8 @@ class DistilSettings(Settings):
     """The share of drills in which each fact has a wording of its own. In the others, only names tell facts apart."""
     sequel_weight: Weight = 0.04
     """The weight of the KL divergence from the teacher on a far passage's sequel."""
+    tuned_heads: Positive | None = None
+    """The four keys above suit a model with this many query heads in all. One with more gets gentler values."""
     drill_from: Fraction = 0.17
     """Drills and sequels leave this share of the layers, the lowest ones, alone."""
     long_weight: Weight = 1.0
@@ -44,6 +49,19 @@ class DistilSettings(Settings):
     """Texts that the base writes. With 0, the user's data takes their share."""
     sample_tokens: Annotated[int, Field(ge=16, le=4096)] = 128
     """The length of each. A long prompt makes it longer, so that half of this is left for the answer."""
+
+    def for_heads(self, heads: int) -> Self:
+        """The settings for a model with this many query heads.
+
+        Attention transfer prices each head's error alone, but a drill moves all heads the same way, and their errors
+        add up. A larger model also needs less teaching to state a lone fact, so more of its drills have alike ones.
+        """
+        if self.tuned_heads is None or heads <= self.tuned_heads:
+            return self
+        scale = max((self.tuned_heads / heads) ** 2, _LEAST_SCALE)
+        gentler = {name: scale * getattr(self, name) for name in ("drill_weight", "sequel_weight", "lone_share")}
+        gentler["first_token_weight"] = 1 + scale * (self.first_token_weight - 1)
+        return self.model_copy(update=gentler | {"tuned_heads": heads})
 
     def rounds(self, steps: int) -> int:
         return max(1, round(steps / self.round_steps))
