@@ -7,7 +7,7 @@ from pydantic import Field
 from longctx.config.sections.base import Fraction, Positive, Settings, Share, Weight, Whole
 
 _LEAST_SCALE = 1 / 3
-"""It suits 480 heads. No larger model has been trained, so the scale falls no further."""
+"""Tried on 480 heads. No larger model has been trained, so the scale falls no further."""
 
 
 class DistilSettings(Settings):
