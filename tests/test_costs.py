@@ -33,6 +33,13 @@ def test_a_suite_is_priced_as_one_prefill_and_whole_trials_as_many():
     assert 1 < spliced / SMOL.pace.prefill(32_768) < 1.5 and whole > 10 * spliced
 
 
+def test_a_drill_is_priced_by_the_facts_that_it_has_on_this_base():
+    train = recipes.check_recipe(recipes.read_recipe("distil")).recover.train
+    only_drills = Pace(0, 0, 0, 0, record=0, step_row=0, drill=1)
+    narrow, wide = (Costs(only_drills, window).training(train, 60, None) for window in (2048, 8192))
+    assert wide / narrow == pytest.approx((24 / 3) / (8 / 2))
+
+
 def schedule_of(targets, minutes):
     changes = [f"extend.targets={targets}", f"minutes={minutes}", "model.source=base"]
     recipe = recipes.check_recipe(recipes.apply_overrides(recipes.read_recipe("distil"), changes))

@@ -227,6 +227,57 @@ def test_the_far_keys_around_a_passage_of_the_users_text_come_from_its_own_excer
         assert all(each is not cached and each.row.excerpt == cached.row.excerpt for each in far)
 
 
+@pytest.mark.parametrize("like_crowd", [True, False])
+def test_a_like_crowd_puts_only_code_around_code_and_only_text_around_text(objective_of, like_crowd):
+    objective, rng = objective_of(ours(wide()), distil={"like_crowd": like_crowd}), np.random.default_rng(0)
+    rows = recorded(objective, 9).texts
+    is_code = np.repeat([each.row.excerpt is None for each in rows], [each.row.batch.length for each in rows])
+    assert 0 < is_code.mean() < 1
+    for cached in rows:
+        slots = far_sample(objective.data, cached, rows, FOR_SEQUELS, rng).slots
+        assert (len(set(is_code[slots])) == 1) == like_crowd
+
+
+@pytest.mark.parametrize(("tuned", "window"), [(None, 8192), (2048, 256), (2048, 2048)])
+def test_a_window_that_the_keys_suit_changes_nothing(tuned, window):
+    given = DistilSettings(tuned_window=tuned, far_distance=0.6)
+    assert given.for_window(window) == given and given.teacher_window(window) == window
+
+
+@pytest.mark.parametrize(
+    ("window", "read", "facts", "every"),
+    [(2560, 2048, 10, 2), (4096, 2457, 16, 3), (8192, 4915, 24, 3), (2**17, 78643, 24, 3)],
+)
+def test_a_wider_window_gets_a_nearer_teacher_and_fewer_larger_drills(window, read, facts, every):
+    given = longctx.load_recipe("distil").recover.train.distil
+    found = given.for_window(window)
+    assert (given.teacher_window(window), found.drills, found.drill_every) == (read, facts, every)
+    assert found.far_distance * read == pytest.approx(given.far_distance * window, abs=1)
+    assert found.drill_weight / every == pytest.approx(given.drill_weight / given.drill_every)
+    assert found.lone_share * facts == pytest.approx(given.lone_share * given.drills)
+    assert found.like_crowd and found.long_weight > given.long_weight
+    assert given.model_copy(update={"drills": 0}).for_window(window).drills == 0
+
+
+def test_a_nearer_teacher_reads_nothing_beyond_its_window_and_far_samples_start_there(objective_of):
+    objective = objective_of(ours(wide()), full_span_share=0, distil={"tuned_window": 128, "far_distance": 0.5})
+    rows = recorded(objective, 3)
+    drawn = [sample for number in range(40) for sample, _ in objective.samples(rows, number, False).transfers]
+    assert 120 < max(each.teacher.positions.max() for each in drawn) < 128
+    assert any(128 < each.student.positions.max() < 256 for each in drawn)
+
+
+def test_a_large_drill_gives_the_same_gradient_after_the_other_losses_as_beside_them(objective_of, monkeypatch):
+    weights, found = wide(), []
+    for most, drill_weight in ((12, 1), (64, 1), (12, 0)):
+        monkeypatch.setattr("longctx.distil.objective._FACTS_SIDE_BY_SIDE", most)
+        objective = objective_of(ours(weights), steps=2, distil={"drills": 16, "drill_weight": drill_weight})
+        objective.gradient(Accelerator(cpu=True), None, 0)
+        found.append(objective.module.each[-1].matrices.grad)
+    assert_close(found[0], found[1])
+    assert not torch.allclose(found[0], found[2], rtol=0.1)
+
+
 def test_only_every_third_step_has_a_drill_if_that_is_asked(objective_of):
     objective, accelerator = objective_of(ours(wide()), steps=4, distil={"drill_every": 3}), Accelerator(cpu=True)
     steps = [objective.gradient(accelerator, None, step) for step in range(4)]
@@ -264,7 +315,7 @@ def test_a_step_under_tuned_heads_is_one_with_the_gentler_values_typed(objective
 def test_drills_train_the_upper_layers_alone_and_lower_their_loss(objective_of):
     objective = objective_of(ours(wide()), lr=0.05, distil={"drill_from": 0.5, "drills": 3})
     rows, optimizer, losses = recorded(objective, 1, 1), objective.optimizer(), []
-    row, sample = drill_sample(objective.data, *rows.haystacks[0], objective.settings.distil, np.random.default_rng(0))
+    row, sample = drill_sample(objective.data, *rows.haystacks[0], np.random.default_rng(0))
     for _ in range(5):
         with hooked(objective.module.hooks(1)):
             loss, _ = objective.student.drill_loss(rows.cache, sample, row)
@@ -280,7 +331,7 @@ def test_each_question_of_a_drill_is_scored_and_sees_its_fact_and_no_other_quest
     objective, rng = objective_of(ours(wide())), np.random.default_rng(0)
     for number in range(20):
         haystack = objective.data.haystack(number)
-        row, sample = drill_sample(objective.data, haystack, 0, objective.settings.distil, rng)
+        row, sample = drill_sample(objective.data, haystack, 0, rng)
         assert row.ids[0, sample.slots >= 0].tolist() == [*haystack.head, *haystack.text]
         assert row.answer[0, sample.queries + 1].sum() == row.answer.sum() and torch.equal(row.weights > 0, row.answer)
         assert 256 <= sample.student.positions.max() + 2 <= 1025
@@ -293,7 +344,7 @@ def test_each_question_of_a_drill_is_scored_and_sees_its_fact_and_no_other_quest
 
 def test_first_token_weight_bears_on_the_first_token_of_each_answer_alone(objective_of):
     plain, weighted = (
-        drill_sample(data, data.haystack(0), 0, data.settings.distil, np.random.default_rng(0))[0]
+        drill_sample(data, data.haystack(0), 0, np.random.default_rng(0))[0]
         for data in (objective_of(ours(wide()), distil={"first_token_weight": each}).data for each in (1, 4))
     )
     ratios = weighted.weights / plain.weights

@@ -1,12 +1,14 @@
 """The rows of text that `distil` learns from. Each is a function of the seed and its number."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from longctx.batch import Batch
+from longctx.config.sections.distil import DistilSettings
 from longctx.config.sections.train import TrainSettings
 from longctx.data import chat
 from longctx.data.corpus import Corpus
@@ -37,6 +39,10 @@ class Row:
     """The part of the user's text that it was cut from. Rows that share one could lie in the same long prompt."""
 
     @property
+    def kind(self) -> str:
+        return "text" if self.excerpt else "code" if self.sequel else "the base's own"
+
+    @property
     def holds_conversations(self) -> bool:
         """True if the row is separate short texts, which stand for nothing longer."""
         return bool(self.batch.documents.any())
@@ -53,7 +59,11 @@ class DistillationData:
     settings: TrainSettings
     seed: int
     base_window: int
+    """As much of it as the teacher reads."""
     target: int
+
+    def under(self, distil: DistilSettings) -> Self:
+        return replace(self, settings=self.settings.model_copy(update={"distil": distil}))
 
     @property
     def length(self) -> int:

@@ -25,6 +25,8 @@ from longctx.runtime import devices, processes
 TRANSFERS_A_STEP = 2
 """Transfer samples of each length class in one step: unbroken, stretched within the base's window, and far."""
 CALIBRATING_ROWS = 8
+_FACTS_SIDE_BY_SIDE = 12
+"""A drill of up to this many facts takes about as long as the other two losses. A larger one runs after them."""
 _SINK_SHARE = 0.3
 """The first key's weight in the keys' moments. Heads park much of their attention on it."""
 _FIGURES = ("transfer_loss", "sequel_loss", "drill_loss", "drill_accuracy", "tokens")
@@ -56,11 +58,13 @@ class Distillation:
     def __init__(
         self, model: LanguageModel, factors: RopeFactors, data: DistillationData, held_out: DistillationData, steps: int
     ) -> None:
-        self.model, self.data, self.held_out, self.steps = model, data, held_out, steps
+        self.model, self.steps = model, steps
         self.module = QKAdapters(find_heads(model, data.text.ids(np.arange(PROBE_TOKENS)))).to(model.device)
         self.student = Student(model, self.module, factors, data.target)
         heads = sum(self.module.each[layer].heads.counts[0] for layer in self.student.rescaled)
-        self.settings, self._own = data.settings, data.settings.distil.for_heads(heads)
+        self._own = data.settings.distil.for_heads(heads)
+        self.data, self.held_out = data.under(self._own), held_out.under(self._own)
+        self.settings = self.data.settings
         self._first_trained = int(self._own.drill_from * len(self.module.each))
         self._rounds: dict[int, Round] = {}
 
@@ -126,7 +130,7 @@ class Distillation:
             [(sample, weight / TRANSFERS_A_STEP) for sample, weight in transfers],
             passage,
             far_sample(data, passage, passages, FOR_SEQUELS, rng),
-            [drill_sample(data, *rows.haystacks[rng.integers(len(rows.haystacks))], own, rng)] if drills else [],
+            [drill_sample(data, *rows.haystacks[rng.integers(len(rows.haystacks))], rng)] if drills else [],
         )
 
     def step_losses(self, rows: Round, number: int, weight: float, with_drill: bool) -> dict[str, float]:
@@ -134,6 +138,7 @@ class Distillation:
         own, student, drawn = self._own, self.student, self.samples(rows, number, with_drill)
         trained = [self.module.each[layer].matrices for layer in student.rescaled if layer >= self._first_trained]
         transfers, drills = drawn.transfers, drawn.drills
+        beside = bool(drills) and own.drills <= _FACTS_SIDE_BY_SIDE
         found: dict[str, Any] = dict.fromkeys(_FIGURES, 0.0)
         found["tokens"] = sum(len(sample.slots) for sample, _ in transfers)
 
@@ -156,11 +161,13 @@ class Distillation:
         def transfer() -> tuple[Tensor, ...]:
             losses = (w * student.transfer_loss(rows.cache, sample, w * weight) for sample, w in transfers)
             found["transfer_loss"] = sum(losses)
-            return sequel() if drills else ()  # a drill takes as long as the other two together
+            return sequel() if beside else ()
 
         with hooked(self.module.hooks(self._first_trained)), torch.set_grad_enabled(bool(weight)):
-            both = devices.side_by_side(transfer, drill if drills else sequel)
-        for each in both:  # they are added only now, so that the order of the sums never varies
+            parts = [*devices.side_by_side(transfer, drill if beside else sequel)]
+            if drills and not beside:
+                parts += devices.sharing_threads(drill)
+        for each in parts:  # they are added only now, so that the order of the sums never varies
             for matrices, gradient in zip(trained, each, strict=False):
                 matrices.grad += gradient
         found["tokens"] += len(drawn.sequel.slots) * bool(own.sequel_weight) + sum(row.length for row, _ in drills)

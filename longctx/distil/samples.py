@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from longctx.batch import Batch
-from longctx.config.sections.distil import DistilSettings
 from longctx.distil.dataset import DistillationData
 from longctx.distil.positions import FarLayout, PositionMap, far_passage, stretched
 from longctx.distil.qkv_cache import CachedRow
@@ -98,6 +97,8 @@ def far_sample(
     own = cached.start + np.arange(row.batch.length)
     layout = FarLayout(len(own) - 1 - row.ending, _share(crowd.far, data), _share(crowd.near, data), row.ending)
     others = [each for each in rows if each is not cached] or rows
+    if data.settings.distil.like_crowd:
+        others = [each for each in others if each.row.kind == row.kind] or others
     alike = [each for each in others if row.excerpt and each.row.excerpt == row.excerpt] or others
     far, near = _keys_of(alike, layout.far, rng), _keys_of(others, layout.near, rng)
     slots = np.concatenate([own[: -row.ending], far, near, own[-row.ending :]])
@@ -115,9 +116,10 @@ def far_sample(
 
 
 def drill_sample(
-    data: DistillationData, haystack: Haystack, start: int, own: DistilSettings, rng: np.random.Generator
+    data: DistillationData, haystack: Haystack, start: int, rng: np.random.Generator
 ) -> tuple[Batch, AttentionSample]:
     """New needles and questions in the haystack that is cached from `start`. All but each answer's end are queries."""
+    own = data.settings.distil
     needles = data.needles.draw(rng, own.drills, own.lone_share)
     example = retrieval_example(data.tokenizer, haystack, needles, data.base_window, rng, own.first_token_weight)
     row, cached = example.row, example.in_haystack

@@ -49,7 +49,9 @@ def data_for(ctx: StageContext, base_window: int, window: int, samples: np.ndarr
     reserved = [*passes.NAMES, *(name for suite in tables.bundled_names("eval") for name in load_suite(suite).names)]
     needles, code = NeedleWriter(ctx.tokenizer, reserved), builtin.code(ctx.tokenizer, "train")
     text, settings = ctx.splits.train, ctx.settings.train
-    return DistillationData(text, code, samples, ctx.tokenizer, needles, settings, ctx.seed, base_window, window)
+    read = settings.distil.teacher_window(base_window)
+    data = DistillationData(text, code, samples, ctx.tokenizer, needles, settings, ctx.seed, read, window)
+    return data.under(settings.distil.for_window(base_window))
 
 
 def _cannot_train(config: PreTrainedConfig, reason: object) -> Unsuited:

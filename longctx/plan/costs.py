@@ -131,21 +131,21 @@ class Costs:
         return fitted * most_work(Problem.like(settings, refines=real < longest), settings, final / fitted)
 
     def training(self, settings: TrainSettings, steps: float, target: int | None) -> float:
-        pace, own = self.pace, settings.distil
+        pace, own = self.pace, settings.distil.for_window(self.base_window)
         if settings.objective != "distil":
             row = settings.row_tokens(self.base_window, target)
             return 3 * steps * settings.batch_rows * (pace.prefill(row) + row * pace.head)
         rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills) / 3
         recorded = own.rounds(int(steps)) * rows + 1.5 * min(own.text_rows, steps, CALIBRATING_ROWS)
-        step_row = pace.step_row + pace.drill * bool(own.drills) / own.drill_every
+        step_row = pace.step_row + pace.drill * own.drills / own.drill_every
         step = math.ceil(settings.batch_rows / processes.count()) * step_row + pace.update
         return _SUSTAINED * (steps * step + recorded * pace.record)
 
     def around_training(self, settings: TrainSettings) -> float:
         """Loading and saving, and one validation."""
-        return _LOADS_A_STAGE * self.pace.load + settings.validation_rows * (
-            1.3 * self.pace.record + (self.pace.step_row + self.pace.drill) / 2
-        )
+        pace, facts = self.pace, settings.distil.for_window(self.base_window).drills
+        row = 1.3 * pace.record + (pace.step_row + pace.drill * facts) / 2
+        return _LOADS_A_STAGE * pace.load + settings.validation_rows * row
 
     def own_text(self, settings: TrainSettings) -> float:
         """The base writes it once a run."""

@@ -174,7 +174,7 @@ class MemoryModel:
 
     def _distilling(self, settings: TrainSettings, base_window: int) -> PhaseEstimate:
         """One model is both teacher and student. Most of the rest is the recorded rows."""
-        shape, row, own = self.shape, min(settings.skip_tokens, base_window), settings.distil
+        shape, row, own = self.shape, min(settings.skip_tokens, base_window), settings.distil.for_window(base_window)
         layers, adapters = len(shape.windows), 4 * self.adapter_parameters()
         steps = settings.step_count(3 * row)
         rows = min(own.text_rows, steps) + min(own.drill_rows, steps) / 2

@@ -51,7 +51,7 @@ class Pace:
     step_row: float
     """One row's share of a `distil` step without a drill."""
     drill: float = 0
-    """What a drill adds to that."""
+    """What each fact of a drill adds to that."""
     update: float = 0
     load: float = 0
     setup: float = 0
@@ -72,7 +72,7 @@ class Pace:
         attention = 4 * shape.query * len(shape.windows)  # for one query and one key
         transfer = 6 * (row / 8) * 3.5 * attention * row
         end_to_end = 2 * dense + 3 * attention * row + head  # for one token
-        step, drill = transfer + row / 10 * end_to_end, _TOKENS_A_FACT * train.distil.drills * end_to_end
+        step, drill = transfer + row / 10 * end_to_end, _TOKENS_A_FACT * end_to_end
         per_pair = sum(shape.attention_flops(window)) / window**2
         return cls(dense, per_pair, head, dense + head, 1.3 * row * dense + row / 2 * head, step, drill)
 
@@ -126,7 +126,7 @@ def _inference_seconds(model: LanguageModel, lengths: Sequence[int]) -> list[flo
 
 
 def _training_seconds(ctx: StageContext, model: LanguageModel, base: Base, window: int) -> list[float]:
-    """A row's recording, its share of a step, a drill, and an update. What is learnt here is thrown away."""
+    """A row's recording, its share of a step, a drill's fact, and an update. What is learnt here is thrown away."""
     data = distilling.data_for(ctx, base.window, window)
     objective = distilling.objective_for(model, model.rotary.factors, data, data)
     made: dict[str, Any] = {}
@@ -144,7 +144,7 @@ def _training_seconds(ctx: StageContext, model: LanguageModel, base: Base, windo
     (step_row, update), (with_drill, _) = np.reshape(times, (-1, 2, 2)).mean(0).tolist()
     rows = _ROWS_TIMED + len(made["rows"].haystacks) / 3
     # The first steps all make a new preconditioner, which is most of their cost. Later ones seldom do.
-    return [recording / rows, step_row, max(with_drill - step_row, 0), update / 2]
+    return [recording / rows, step_row, max(with_drill - step_row, 0) / max(data.settings.distil.drills, 1), update / 2]
 
 
 def _measure(ctx: StageContext, base: Base, window: int) -> Pace:

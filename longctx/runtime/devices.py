@@ -201,24 +201,29 @@ def keep_freed_memory() -> None:
         mallopt(_MMAP_THRESHOLD, 2**25)  # the most that it accepts
 
 
-def side_by_side(first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
-    """On a CPU each gets half of the threads, since operations this small hardly gain from more than one."""
+def sharing_threads(*works: Callable[[], Any]) -> list[Any]:
+    """On a CPU the works run at once, each on its share of the threads, and take denormal numbers for zero."""
     threads, gradients = torch.get_num_threads(), torch.is_grad_enabled()
     if on_gpu() or threads == 1:
-        return first(), second()
+        return [work() for work in works]
 
     def alone(work: Callable[[], Any]) -> Any:
-        torch.set_num_threads(threads // 2)
+        torch.set_num_threads(max(1, threads // len(works)))
         torch.set_flush_denormal(True)  # for this thread only. A softmax makes many, and products with them are slow
         with torch.set_grad_enabled(gradients):
             return work()
 
     try:
-        with ThreadPoolExecutor(2) as pool:
-            started = [pool.submit(alone, work) for work in (first, second)]
-            return started[0].result(), started[1].result()
+        with ThreadPoolExecutor(len(works)) as pool:
+            return list(pool.map(alone, works))
     finally:
         torch.set_num_threads(threads)
+
+
+def side_by_side(first: Callable[[], First], second: Callable[[], Second]) -> tuple[First, Second]:
+    """For works whose operations are so small that they hardly gain from more than one thread."""
+    one, other = sharing_threads(first, second)
+    return one, other
 
 
 def release_memory() -> None:

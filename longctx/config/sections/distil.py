@@ -8,10 +8,12 @@ from longctx.config.sections.base import Fraction, Positive, Settings, Share, We
 
 _LEAST_SCALE = 1 / 3
 """Tried on 480 heads. No larger model has been trained, so the scale falls no further."""
+_MOST_FACTS, _MOST_GROWTH = 64, 3
+"""A drill's cost grows with its facts. Three times as many have been tried."""
 
 
 class DistilSettings(Settings):
-    drills: Annotated[int, Field(ge=0, le=64)] = 8
+    drills: Annotated[int, Field(ge=0, le=_MOST_FACTS)] = 8
     """Named facts in a recall drill. With 0 there are no drills."""
     drill_every: Positive = 1
     """One step in this many has a drill."""
@@ -35,6 +37,10 @@ class DistilSettings(Settings):
     """The teacher's total weight for far text besides the passage: this share of three windows, at any target."""
     far_distance: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The teacher reads far text between this share of its window back and half as far."""
+    like_crowd: bool = False
+    """In a far sample, the keys around a passage are of its own kind: code, or the user's text."""
+    tuned_window: Positive | None = None
+    """These keys suit a base with this window. A wider one gets larger drills, and a teacher that reads less of it."""
     round_steps: Positive = 60
     """About this many steps use the same recorded rows."""
     text_rows: Annotated[int, Field(gt=0, le=1024)] = 18
@@ -62,6 +68,29 @@ class DistilSettings(Settings):
         gentler = {name: scale * getattr(self, name) for name in ("drill_weight", "sequel_weight", "lone_share")}
         gentler["first_token_weight"] = 1 + scale * (self.first_token_weight - 1)
         return self.model_copy(update=gentler | {"tuned_heads": heads})
+
+    def teacher_window(self, window: int) -> int:
+        """How much of the base's `window` the student imitates. Beyond `tuned_window`, its weak far end is left out."""
+        return min(window, max(self.tuned_window or window, int(self.far_distance * window)))
+
+    def for_window(self, window: int) -> Self:
+        """The settings for a base with this window. Their `far_distance` is a share of `teacher_window`.
+
+        Each step learns as much from drills as before, in fewer and larger ones, which hold as many lone facts.
+        """
+        if self.tuned_window is None or window <= self.tuned_window:
+            return self
+        growth = min(window / self.tuned_window, _MOST_GROWTH)
+        every = round(self.drill_every * growth**0.5)
+        wider = {
+            "drills": min(round(self.drills * growth), _MOST_FACTS),
+            "drill_every": every,
+            "drill_weight": self.drill_weight * every / self.drill_every,
+            "lone_share": self.lone_share / growth,
+            "long_weight": self.long_weight * growth**0.5,
+            "far_distance": min(1, self.far_distance * window / self.teacher_window(window)),
+        }
+        return self.model_copy(update=wider | {"like_crowd": True, "tuned_window": window})
 
     def rounds(self, steps: int) -> int:
         return max(1, round(steps / self.round_steps))
