@@ -87,6 +87,12 @@ def test_questions_are_asked_of_a_server(cli, server, tiny_base, books, tmp_path
     assert cli(*command, "--data", books, "--min-accuracy", 0.6).code == 3
 
 
+def test_progress_is_shown_between_the_replies_on_one_document(cli, server, tiny_base, books, monkeypatch):
+    monkeypatch.setattr("longctx.runtime.console._LINE_EVERY_SECONDS", 0)
+    done = cli("eval", "recall", "--endpoint", server.url, "--tokenizer", tiny_base, "--data", books, "--trials", 1)
+    assert re.findall(r"recall: (\d+)%.*document 1 of 1", done.err) == ["25", "38", "50", "62", "75", "88", "100"]
+
+
 def passkey(server, tiny_base):
     """The first request is a probe, the next three are controls, and the trials follow."""
     return longctx.evaluate_endpoint(server.url, tokenizer=tiny_base, served_model="tiny", trials=4)

@@ -21,7 +21,7 @@ from longctx.evals.endpoint import Endpoint
 from longctx.evals.questions import QuestionSuite, ask_all
 from longctx.evals.server import Server
 from longctx.examples.needles import Prompter
-from longctx.model.decode import Decoder
+from longctx.model.decode import Decoder, Report
 from longctx.runner import session
 from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
@@ -85,28 +85,38 @@ def evaluate_endpoint(
 
     def examine(generate: Any, label: str) -> list[dict[str, Any]]:
         console.say(f"Asking {label} at {' and '.join(f'{length:,}' for length in exact)} tokens")
-        done: list[dict[str, Any]] = []
         if wording:
+            done: list[dict[str, Any]] = []
             evaluator = retrieval.Evaluator(Prompter(checkpoint.tokenizer, wording, bool(chat)), seed, text)
             evaluator.run_all(generate, retrieval.plan_trials(wording, exact, trials), done)
             return done
         assert text is not None
-        for each in suites:
-            ask = functools.partial(each.ask, generate, filler=text, seed=seed, most=each.length)
-            done += ask_all(label, each.placements(placing.depths, manifest.base_window), ask)
-        facts = passes.fact_count(checkpoint.tokenizer, RecallSettings().facts, manifest.base_window)
-        for length in [] if suites else exact:
-            for index in range(trials or RecallSettings().texts):
-                document = passes.recall_document(checkpoint.tokenizer, text, length, seed, index, facts)
-                ids = torch.from_numpy(document.ids)
-                found = passes.ask(generate, checkpoint.tokenizer, ids, document.questions, length)
-                done += [trial | {"length": length, "text": index} for trial in found]
-        return [trial | {"control": False} for trial in done]
+
+        def ask(each: QuestionSuite, number: int, depth: float | None, report: Report) -> list[dict[str, Any]]:
+            generate.report = report
+            return each.ask(generate, number, depth, text, seed, each.length)
+
+        def recall(length: int, index: int, report: Report) -> list[dict[str, Any]]:
+            generate.report = report
+            facts = passes.fact_count(checkpoint.tokenizer, RecallSettings().facts, manifest.base_window)
+            document = passes.recall_document(checkpoint.tokenizer, text, length, seed, index, facts)
+            ids = torch.from_numpy(document.ids)
+            found = passes.ask(generate, checkpoint.tokenizer, ids, document.questions, length)
+            return [trial | {"length": length, "text": index} for trial in found]
+
+        if suites:
+            placed = [(each, *at) for each in suites for at in each.placements(placing.depths, manifest.base_window)]
+            documents = [functools.partial(ask, *each) for each in placed]
+        else:
+            texts = range(trials or RecallSettings().texts)
+            documents = [functools.partial(recall, length, index) for length in exact for index in texts]
+        return [trial | {"control": False} for trial in ask_all(str(suite), documents)]
 
     def tally(done: list[dict[str, Any]]) -> list[dict[str, Any]]:
         by_length = {n: [t for t in done if t["length"] == n and not t["control"]] for n in exact}
         return [retrieval.tally_row(length, found) for length, found in by_length.items() if found]
 
+    console.say("A server reports no progress while it reads, so each document's first reply can take long.")
     done, local = remote.answered(examine(remote, f"{server.model} at {server.root}")), []
     if ckpt is not None:
         session.prepare_process(recipe)

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from longctx.data.tokenizer import encode, encode_start, start_tokens
 from longctx.evals.server import Completion, Server, ServerFault
+from longctx.model.decode import Report
 
 _PROBE = "One, two, three,"
 _SLACK_TOKENS = 2
@@ -32,6 +33,7 @@ class Endpoint:
 
     def __init__(self, server: Server, tokenizer: PreTrainedTokenizerBase) -> None:
         self.server, self.tokenizer = server, tokenizer
+        self.report: Report = lambda _: None
         self.cut: list[tuple[int, int]] = []
         """The tokens sent and the tokens read."""
         self.notes: list[str] = []
@@ -97,7 +99,11 @@ class Endpoint:
         self, document: torch.Tensor, questions: Sequence[torch.Tensor], counts: Sequence[int], stop: Any, total: int
     ) -> list[list[int]]:
         """One request a question. The server's own prefix cache is what shares the document's prefill."""
-        return [self(torch.cat([document, ids]), count) for ids, count in zip(questions, counts, strict=True)]
+        found = []
+        for ids, count in zip(questions, counts, strict=True):
+            found.append(self(torch.cat([document, ids]), count))
+            self.report(len(found) / len(questions))
+        return found
 
     @property
     def failures(self) -> list[str]:

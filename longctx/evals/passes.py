@@ -19,7 +19,7 @@ from longctx.errors import LongctxError
 from longctx.evals.model import EvalContext, EvalModel, cropped, cropped_spans
 from longctx.evals.planting import planted, sentence_start
 from longctx.model.branches import Branch, Spans
-from longctx.model.decode import Decoder, Stop
+from longctx.model.decode import Decoder, Report, Stop
 from longctx.runtime import console
 
 VERSION = 3
@@ -53,6 +53,8 @@ _BLOCK, _BLOCKS_A_SET, _TAIL_SHARE = 512, 2, 1 / 8
 
 class Answerer(Protocol):
     """A local `Decoder`, or an `Endpoint`."""
+
+    report: Report
 
     def answers(
         self, document: Tensor, questions: Sequence[Any], counts: Sequence[int], stop: Stop, total: int

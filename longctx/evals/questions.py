@@ -24,6 +24,7 @@ from longctx.evals.passes import Answerer
 from longctx.evals.planting import sentence_start
 from longctx.evals.result import Result
 from longctx.evals.retrieval import tally_row
+from longctx.model.decode import Report
 from longctx.runtime import console
 from longctx.store.figures import Figure, between, score
 
@@ -132,14 +133,16 @@ class QuestionSuite:
         ]
 
 
-def ask_all(
-    label: str, placements: Sequence[tuple[int, float | None]], ask: Callable[[int, float | None], Any]
-) -> list[dict[str, Any]]:
-    trials = []
-    with console.progress(f"{label}: questions", len(placements)) as advance:
-        for done, placement in enumerate(placements, 1):
-            trials += ask(*placement)
-            advance(done, f"{sum(trial['correct'] for trial in trials)}/{len(trials)}")
+def ask_all(label: str, documents: Sequence[Callable[[Report], Any]]) -> list[dict[str, Any]]:
+    """The trials of each document in turn, whose function tells its argument how far it has got."""
+    trials = list[dict[str, Any]]()
+    with console.progress(label, len(documents), None) as advance:
+
+        def report(done: int, share: float) -> None:
+            advance(done + share, f"document {done + 1} of {len(documents)}")
+
+        for done, ask in enumerate(documents):
+            trials += ask(functools.partial(report, done))
     return trials
 
 
@@ -148,11 +151,16 @@ def _trials(
 ) -> list[dict[str, Any]]:
     decoder, most = functools.cache(model.decoder), model.reads(suite.length)
 
-    def ask(number: int, depth: float | None) -> Any:
-        key = ["questions", VERSION, digest, suite.in_chat, number, depth, ctx.key(model, suite.length)]
-        return ctx.cache.get(key, lambda: suite.ask(decoder(), number, depth, ctx.text, ctx.seed, most))
+    def ask(number: int, depth: float | None, report: Report) -> Any:
+        def work() -> Any:
+            decoder().report = report
+            return suite.ask(decoder(), number, depth, ctx.text, ctx.seed, most)
 
-    return ask_all(model.label, suite.placements(depths, ctx.base.window), ask)
+        key = ["questions", VERSION, digest, suite.in_chat, number, depth, ctx.key(model, suite.length)]
+        return ctx.cache.get(key, work)
+
+    placements = suite.placements(depths, ctx.base.window)
+    return ask_all(f"{model.label}: questions", [functools.partial(ask, *each) for each in placements])
 
 
 def fewest_right(base_right: int, questions: int, min_ratio: float) -> int:

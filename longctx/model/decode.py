@@ -18,6 +18,8 @@ from longctx.model.saved_prefill import SavedPrefill
 from longctx.model.stack import Stack
 
 Stop = int | Collection[int] | None
+Report = Callable[[float], None]
+"""It is told the share of some work that is done."""
 _BRANCH_TOKENS = 2048
 """The most that go through a layer together, unless each pass has to fetch an offloaded cache."""
 _OFFLOADED_SEGMENTS = 8
@@ -76,7 +78,7 @@ class Decoder:
 
     def __init__(self, model: LanguageModel, saved: SavedPrefill | None = None) -> None:
         self.model, self._saved = model, saved
-        self.report: Callable[[float], None] = lambda _: None
+        self.report: Report = lambda _: None
         """After each layer, it is told the share that is done of the work that a prefill had left when it began."""
         self._cached, self._marks = torch.empty(0), list[int]()
         self._caches: list[KeyValues] = []
