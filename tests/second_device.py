@@ -83,7 +83,7 @@ class SecondDevice(TorchFunctionMode):
 @contextmanager
 def second_device():
     """Models go to the stand-in, and still take a CPU's kernels. A backward pass is not checked."""
-    side_by_side = devices.side_by_side
+    sharing_threads = devices.sharing_threads
 
     def in_its_thread(work):
         with SecondDevice() if threading.current_thread() is not threading.main_thread() else nullcontext():
@@ -92,7 +92,7 @@ def second_device():
     with (
         mock.patch.object(devices, "device", lambda: CARD),
         mock.patch.object(
-            devices, "side_by_side", lambda *both: side_by_side(*(partial(in_its_thread, x) for x in both))
+            devices, "sharing_threads", lambda *works: sharing_threads(*(partial(in_its_thread, x) for x in works))
         ),
         mock.patch.object(Accelerator, "device", CARD),
         SecondDevice(),

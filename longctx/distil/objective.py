@@ -62,10 +62,10 @@ class Distillation:
         self.module = QKAdapters(find_heads(model, data.text.ids(np.arange(PROBE_TOKENS)))).to(model.device)
         self.student = Student(model, self.module, factors, data.target)
         heads = sum(self.module.each[layer].heads.counts[0] for layer in self.student.rescaled)
-        self._own = data.settings.distil.for_heads(heads)
-        self.data, self.held_out = data.under(self._own), held_out.under(self._own)
+        own = data.settings.distil.for_heads(heads)
+        self.data, self.held_out = data.under(own), held_out.under(own)
         self.settings = self.data.settings
-        self._first_trained = int(self._own.drill_from * len(self.module.each))
+        self._first_trained = int(own.drill_from * len(self.module.each))
         self._rounds: dict[int, Round] = {}
 
     def __len__(self) -> int:
@@ -80,7 +80,7 @@ class Distillation:
     def record(self, data: DistillationData, texts: range, haystacks: range) -> Round:
         """The first row is always a passage, so that every round has one."""
         rows = [data.row(number, passage=number == texts[0]) for number in texts]
-        stacks = [data.haystack(number) for number in haystacks if self._own.drills]
+        stacks = [data.haystack(number) for number in haystacks if self.settings.distil.drills]
         rows += [Row(Batch.of(torch.from_numpy(np.concatenate([each.head, each.text])))) for each in stacks]
         cache = QKVCache(self.model, [adapter.heads for adapter in self.module.each], rows)
         starts = (each.start for each in cache.rows[len(texts) :])
@@ -100,11 +100,11 @@ class Distillation:
             adapter.fisher.copy_(fisher)
 
     def _round_of(self, step: int) -> Round:
-        number = step * self._own.rounds(self.steps) // self.steps
+        number = step * self.settings.distil.rounds(self.steps) // self.steps
         if number not in self._rounds:
             self._rounds.clear()
             devices.release_memory()  # or the heap grows by a part of each round's rows
-            counts = (self._own.text_rows, self._own.drill_rows)
+            counts = (self.settings.distil.text_rows, self.settings.distil.drill_rows)
             ranges = (range(number * most, number * most + min(most, self.steps)) for most in counts)
             self._rounds[number] = self.record(self.data, *ranges)
             if step == 0:
@@ -112,10 +112,11 @@ class Distillation:
         return self._rounds[number]
 
     def _drills_at(self, step: int) -> bool:
-        return bool(self._own.drills) and step % self._own.drill_every == 0
+        own = self.settings.distil
+        return bool(own.drills) and step % own.drill_every == 0
 
     def samples(self, rows: Round, number: int, drills: bool) -> Samples:
-        data, own, rng = rows.data, self._own, np.random.default_rng([rows.data.seed, 2, number])
+        data, own, rng = rows.data, self.settings.distil, np.random.default_rng([rows.data.seed, 2, number])
         plain = [each for each in rows.texts if not each.row.holds_conversations]
         passages, transfers = [each for each in plain if each.row.sequel], []
         for _ in range(TRANSFERS_A_STEP):
@@ -135,7 +136,7 @@ class Distillation:
 
     def step_losses(self, rows: Round, number: int, weight: float, with_drill: bool) -> dict[str, float]:
         """One row's share of a step. With a `weight`, the gradient is added to the adapters'."""
-        own, student, drawn = self._own, self.student, self.samples(rows, number, with_drill)
+        own, student, drawn = self.settings.distil, self.student, self.samples(rows, number, with_drill)
         trained = [self.module.each[layer].matrices for layer in student.rescaled if layer >= self._first_trained]
         transfers, drills = drawn.transfers, drawn.drills
         beside = bool(drills) and own.drills <= _FACTS_SIDE_BY_SIDE
@@ -174,7 +175,7 @@ class Distillation:
         return {name: float(figure) for name, figure in found.items()}  # only now does the host wait for a GPU
 
     def _with_total(self, means: list[float], drills: bool) -> dict[str, float]:
-        figures, own = dict(zip(_FIGURES, means, strict=True)), self._own
+        figures, own = dict(zip(_FIGURES, means, strict=True)), self.settings.distil
         extra = own.sequel_weight * figures["sequel_loss"] + own.drill_weight * figures["drill_loss"]
         kept = {name: value for name, value in figures.items() if drills or not name.startswith("drill")}
         return {"loss": figures["transfer_loss"] + extra, **kept}
