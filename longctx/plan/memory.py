@@ -18,7 +18,8 @@ from longctx.runtime.devices import GIB
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "cache", "overhead")
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "4bit": 0.5625}
-_TOKENS_A_FACT = 25
+_TOKENS_A_FACT, _SCORED_A_FACT = 40, 5
+"""In the longest of a stage's drills, which sets its peak: a fact with its question, and the answer's scored start."""
 _CPU_OVERHEAD = 0.45 * GIB
 """The interpreter with torch and transformers loaded."""
 _GPU_OVERHEAD = 1.5 * GIB
@@ -179,10 +180,12 @@ class MemoryModel:
         steps = settings.step_count(3 * row)
         rows = min(own.text_rows, steps) + min(own.drill_rows, steps) / 2
         recorded = (rows + 1.5 * settings.validation_rows) * row * 2 * layers * (shape.query + 2 * shape.key)
-        tokens = max(
-            _TOKENS_A_FACT * own.drills + row // 10, row // 2
-        )  # calibration takes half a row through a backward pass, with all its logits
-        activations = shape.saved_by_all(tokens) * self.hardware.itemsize + 4 * 4 * tokens * shape.vocabulary
+        calibration = row // 2, row // 2  # a backward pass's tokens, and those of them that need logits
+        step = _TOKENS_A_FACT * own.drills + row // 10, _SCORED_A_FACT * own.drills + row // 10
+        activations = max(
+            shape.saved_by_all(tokens) * self.hardware.itemsize + 4 * 4 * scored * shape.vocabulary
+            for tokens, scored in (calibration, step)
+        )
         state = {"weights": self._frozen_weights + 3 * adapters, "gradients": adapters, "optimizer": 3 * adapters}
         phase = self._phase("train", activations=activations, cache=recorded, **state)
         return replace(phase, disk=6 * adapters * self._snapshots(settings, steps))
