@@ -29,6 +29,7 @@ from longctx.distil.adaptation import Adaptation
 from longctx.distil.adapters import projections
 from longctx.distil.positions import FarLayout, PositionMap, far_passage, stretched
 from longctx.distil.qkv_cache import Geometry
+from longctx.distil.retrieval import Haystack, retrieval_example
 from longctx.distil.samples import FOR_SEQUELS, AttentionSample, drill_sample, far_sample, near_sample
 from longctx.evals import passes, questions
 from longctx.examples import prompts
@@ -253,8 +254,8 @@ def test_a_wider_window_gets_a_nearer_teacher_and_fewer_larger_drills(window, re
     found = given.for_window(window)
     assert (given.teacher_window(window), found.drills, found.drill_every) == (read, facts, every)
     assert found.far_distance * read == pytest.approx(given.far_distance * window, abs=1)
-    assert found.drill_weight / every == pytest.approx(given.drill_weight / given.drill_every)
-    assert found.lone_share * facts == pytest.approx(given.lone_share * given.drills)
+    assert found.drill_weight / every == pytest.approx(given.drill_weight / given.drill_every, rel=0.2)
+    assert found.decoys and found.late_weight == facts / given.drills and found.lone_share == given.lone_share
     assert found.like_crowd and found.long_weight > given.long_weight
     assert given.model_copy(update={"drills": 0}).for_window(window).drills == 0
 
@@ -351,6 +352,33 @@ def test_first_token_weight_bears_on_the_first_token_of_each_answer_alone(object
     for branch in plain.documents[plain.answer].unique():
         first, *rest = ratios[plain.answer & (plain.documents == branch)].tolist()
         assert first == 4 and set(rest) == {1}
+
+
+def test_late_weight_moves_a_drills_weight_to_its_late_facts_and_adds_none(tokenizer):
+    drawn = [needles.Needle(f"Lot {n} is #{n}.", "", f"Lot {n} is", f" #{n}.") for n in range(8)]
+    haystack = Haystack(np.zeros(0, np.int64), np.resize(tokenizer.encode("a b"), 200), "")
+    plain, tilted = (
+        retrieval_example(tokenizer, haystack, drawn, 2000, np.random.default_rng(0), late_weight=each).row
+        for each in (1, 3)
+    )
+    text = tokenizer.decode(plain.ids[plain.documents == SHARED])
+    by_place = sorted(range(8), key=lambda n: text.index(drawn[n].fact))
+    ratios = [float((tilted.weights / plain.weights)[plain.answer & (plain.documents == n)][0]) for n in by_place]
+    assert ratios == sorted(ratios) and 1.5 < ratios[-1] / ratios[0] < 3 and np.mean(ratios) == pytest.approx(1)
+
+
+def test_a_decoy_is_its_fact_with_words_for_the_value_and_is_planted_but_not_asked(data_of, tokenizer):
+    data, rng = data_of(tokenizer), np.random.default_rng(0)
+    assert not any(each.decoy for each in [*data.needles.draw(rng, 8, 0, True), *data.needles.draw(rng, 8, 1)])
+    drawn = data.needles.draw(rng, 59, 1, True)
+    row = retrieval_example(tokenizer, data.haystack(0), drawn, 10_000, rng).row
+    shared = tokenizer.decode(row.ids[row.documents == SHARED])
+    assert len(drawn) == len(row.documents[row.answer].unique()) == 30
+    for each in drawn:
+        value = each.answer.strip(" .;)")
+        before, _, after = map(re.escape, each.fact.rpartition(value))
+        assert re.fullmatch(f"{before}[a-z]+ [a-z]+{after}" if re.search(r"\d", value) else "", each.decoy)
+        assert each.fact in shared and each.decoy in shared
 
 
 def test_about_half_of_the_drills_state_each_fact_in_a_wording_of_its_own(data_of, tokenizer):

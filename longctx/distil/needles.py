@@ -7,7 +7,7 @@ shares a phrase or a name with a suite in `eval/`; a test holds that.
 import re
 import string
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -56,6 +56,8 @@ class Needle:
     """The reply, up to its value."""
     answer: str
     """The value and the mark that ends it: a model that is never taught the mark goes on with more digits."""
+    decoy: str = ""
+    """The fact with stray words in place of its value. It is planted too, and never asked for."""
 
 
 def _pick(rng: np.random.Generator, items: "list[str] | tuple[str, ...] | str") -> str:
@@ -100,15 +102,25 @@ class NeedleWriter:
         ]
         return kinds[rng.integers(len(kinds))]
 
-    def draw(self, rng: np.random.Generator, count: int, lone_share: float = 0) -> list[Needle]:
+    def draw(self, rng: np.random.Generator, count: int, lone_share: float = 0, decoys: bool = False) -> list[Needle]:
         """Facts that are all alike or, in `lone_share` of the draws, each in a wording of its own.
 
         Alike facts show by their number that a value comes next. A model that has met only those finds a fact that is
         stated once, but often goes on with a definition or a guess.
         """
         if rng.random() < lone_share:
+            if decoys:
+                return [self._with_decoy(rng, self._alike(rng, 1)[0]) for _ in range(-(-count // 2))]
             return [self._alike(rng, 1)[0] for _ in range(count)]
         return self._alike(rng, count)
+
+    def _with_decoy(self, rng: np.random.Generator, needle: Needle) -> Needle:
+        """Only a value with a digit gets one, since nothing would tell a word from its decoy."""
+        value = needle.answer.split()[0].rstrip(".;)")
+        if not re.search(r"\d", value):
+            return needle
+        before, _, after = needle.fact.rpartition(value)
+        return replace(needle, decoy=f"{before}{_pick(rng, self.words)} {_pick(rng, self.words)}{after}")
 
     def _alike(self, rng: np.random.Generator, count: int) -> list[Needle]:
         """Facts of one kind and in one wording, so that only the name tells them apart."""

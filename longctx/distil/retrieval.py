@@ -50,29 +50,33 @@ def retrieval_example(
     most: int,
     rng: np.random.Generator,
     first_token_weight: float = 1,
+    late_weight: float = 1,
 ) -> RetrievalExample:
     """Plant as many of the needles as fit in `most` tokens, and at least one."""
     room, turn = most - len(haystack.head) - len(haystack.text), haystack.turn
-    facts, questions, replies = list[np.ndarray](), list[np.ndarray](), list[np.ndarray]()
+    facts, decoys, questions, replies = (list[np.ndarray]() for _ in range(4))
     for needle in needles:
         asking = f"\n{needle.question.rstrip() if turn else needle.question}{turn}{needle.lead}"
         fact = encode(tokenizer, f" {needle.fact}")
         reply = encode(tokenizer, asking + needle.answer)
-        room -= len(fact) + len(reply)
+        decoy = [encode(tokenizer, f" {needle.decoy}")] if needle.decoy else []
+        room -= len(fact) + len(reply) + sum(map(len, decoy))
         if room < 0 and facts:
             break
         facts.append(fact)
+        decoys += decoy
         questions.append(encode(tokenizer, asking))
         replies.append(reply if len(replies) < _WHOLE_ANSWERS else reply[: len(questions[-1]) + _ANSWER_START])
 
     first = int(not len(haystack.head))  # heads park their attention on the row's first token, so that is no fact's
-    places = rng.integers(first, len(haystack.text), len(facts))
+    planted = [*facts, *decoys]
+    places = rng.integers(first, len(haystack.text), len(planted))
     if rng.random() < _FACT_AT_THE_START:
         places[rng.integers(len(places))] = first
     texts, common = np.split(haystack.text, np.sort(places)), _shared_start(questions)
     pieces = [(haystack.head, True), (texts[0], True)]
     for index, text in zip(np.argsort(places), texts[1:], strict=True):
-        pieces += [(facts[index], False), (text, True)]
+        pieces += [(planted[index], False), (text, True)]
     pieces.append((questions[0][:common], False))
     shared = sum(len(ids) for ids, _ in pieces)
     pieces += [(reply[common:], False) for reply in replies]
@@ -83,7 +87,8 @@ def retrieval_example(
     answer = np.append(np.zeros(shared, bool), along >= np.array(list(map(len, questions)))[branch])
     free = np.convolve(~given, np.ones(_LEAD_IN + 1))[_LEAD_IN:] == 0
     free[: max(len(haystack.head), SINK_TOKENS)] = False
-    weights = (answer / len(replies)).astype(np.float32)
+    lateness = late_weight ** (places[: len(facts)] / len(haystack.text))
+    weights = (answer * np.append(np.zeros(shared), (lateness / lateness.sum())[branch])).astype(np.float32)
     weights[answer & ~np.roll(answer, 1)] *= first_token_weight
     columns = {
         "positions": np.append(np.arange(shared), along + shared - common),

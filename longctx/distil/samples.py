@@ -120,8 +120,10 @@ def drill_sample(
 ) -> tuple[Batch, AttentionSample]:
     """New needles and questions in the haystack that is cached from `start`. All but each answer's end are queries."""
     own = data.settings.distil
-    needles = data.needles.draw(rng, own.drills, own.lone_share)
-    example = retrieval_example(data.tokenizer, haystack, needles, data.base_window, rng, own.first_token_weight)
+    needles = data.needles.draw(rng, own.drills, own.lone_share, own.decoys)
+    example = retrieval_example(
+        data.tokenizer, haystack, needles, data.base_window, rng, own.first_token_weight, own.late_weight
+    )
     row, cached = example.row, example.in_haystack
     queries = (~cached & ~(row.answer[0] & ~row.answer[0].roll(-1))).nonzero()[:, 0]
     free = np.bincount(row.positions[0], row.stands_in[0]) > 0  # by position, since the branches share theirs

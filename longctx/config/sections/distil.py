@@ -23,10 +23,14 @@ class DistilSettings(Settings):
     """The weight of an answer's first token, beside its others. There the model chooses between recall and a guess."""
     lone_share: Share = 0.5
     """The share of drills in which each fact has a wording of its own. In the others, only names tell facts apart."""
+    decoys: bool = False
+    """Lone facts are half as many, and each is also stated with stray words in place of its value."""
+    late_weight: Annotated[float, Field(gt=0, le=100)] = 1.0
+    """The weight of a fact at the end of a drill, beside one at its start."""
     sequel_weight: Weight = 0.04
     """The weight of the KL divergence from the teacher on a far passage's sequel."""
     tuned_heads: Positive | None = None
-    """The four keys above suit a model with this many query heads in all. One with more gets gentler values."""
+    """Drills and sequels suit a model with this many query heads in all. One with more gets gentler values."""
     drill_from: Fraction = 0.17
     """Drills and sequels leave this share of the layers, the lowest ones, alone."""
     long_weight: Weight = 1.0
@@ -76,21 +80,20 @@ class DistilSettings(Settings):
     def for_window(self, window: int) -> Self:
         """The settings for a base with this window. Their `far_distance` is a share of `teacher_window`.
 
-        Each step learns as much from drills as before, in fewer and larger ones, which hold as many lone facts.
+        Drills are fewer and larger. Decoys and `late_weight` keep far text from outdrawing near text.
         """
         if self.tuned_window is None or window <= self.tuned_window:
             return self
         growth = min(window / self.tuned_window, _MOST_GROWTH)
-        every = round(self.drill_every * growth**0.5)
         wider = {
             "drills": min(round(self.drills * growth), _MOST_FACTS),
-            "drill_every": every,
-            "drill_weight": self.drill_weight * every / self.drill_every,
-            "lone_share": self.lone_share / growth,
+            "drill_every": round(self.drill_every * growth**0.5),
+            "drill_weight": self.drill_weight * growth**0.5,
+            "late_weight": self.late_weight * growth,
             "long_weight": self.long_weight * growth**0.5,
             "far_distance": min(1, self.far_distance * window / self.teacher_window(window)),
         }
-        return self.model_copy(update=wider | {"like_crowd": True, "tuned_window": window})
+        return self.model_copy(update=wider | {"decoys": True, "like_crowd": True, "tuned_window": window})
 
     def rounds(self, steps: int) -> int:
         return max(1, round(steps / self.round_steps))
