@@ -80,7 +80,7 @@ class DistilSettings(Settings):
     def for_window(self, window: int) -> Self:
         """The settings for a base with this window. Their `far_distance` is a share of `teacher_window`.
 
-        Drills are fewer and larger. Decoys and `late_weight` keep far text from outdrawing near text.
+        Drills are fewer and larger. Decoys and `late_weight` work against far text that outdraws near text.
         """
         if self.tuned_window is None or window <= self.tuned_window:
             return self
