@@ -255,7 +255,7 @@ def test_a_wider_window_gets_a_nearer_teacher_and_fewer_larger_drills(window, re
     assert (given.teacher_window(window), found.drills, found.drill_every) == (read, facts, every)
     assert found.far_distance * read == pytest.approx(given.far_distance * window, abs=1)
     assert found.drill_weight / every == pytest.approx(given.drill_weight / given.drill_every, rel=0.2)
-    assert found.decoys and found.late_weight == facts / given.drills and found.lone_share == given.lone_share
+    assert found.private_share and found.late_weight == facts / given.drills and found.lone_share == given.lone_share
     assert found.like_crowd and found.long_weight > given.long_weight
     assert given.model_copy(update={"drills": 0}).for_window(window).drills == 0
 
@@ -367,18 +367,40 @@ def test_late_weight_moves_a_drills_weight_to_its_late_facts_and_adds_none(token
     assert ratios == sorted(ratios) and 1.5 < ratios[-1] / ratios[0] < 3 and np.mean(ratios) == pytest.approx(1)
 
 
-def test_a_decoy_is_its_fact_with_words_for_the_value_and_is_planted_but_not_asked(data_of, tokenizer):
-    data, rng = data_of(tokenizer), np.random.default_rng(0)
-    assert not any(each.decoy for each in [*data.needles.draw(rng, 8, 0, True), *data.needles.draw(rng, 8, 1)])
-    drawn = data.needles.draw(rng, 59, 1, True)
-    row = retrieval_example(tokenizer, data.haystack(0), drawn, 10_000, rng).row
-    shared = tokenizer.decode(row.ids[row.documents == SHARED])
-    assert len(drawn) == len(row.documents[row.answer].unique()) == 30
-    for each in drawn:
-        value = each.answer.strip(" .;)")
-        before, _, after = map(re.escape, each.fact.rpartition(value))
-        assert re.fullmatch(f"{before}[a-z]+ [a-z]+{after}" if re.search(r"\d", value) else "", each.decoy)
-        assert each.fact in shared and each.decoy in shared
+def test_a_question_on_a_private_fact_sees_that_fact_and_its_decoy_and_no_other(objective_of, tokenizer):
+    objective, rng = objective_of(ours(wide())), np.random.default_rng(0)
+    haystack, drawn = objective.data.haystack(0), objective.data.needles.draw(rng, 59, private_share=1)
+    example = retrieval_example(tokenizer, haystack, drawn, 10_000, rng)
+    row, planted = example.row, ~example.in_haystack
+    ends = torch.stack([(row.documents[0] == number).nonzero()[-1, 0] for number in range(30)])
+    placed = PositionMap.unweighted(row.positions[0])
+    bias = Geometry(objective.model, objective.model.rotary, placed, row.documents[0], ends)[0][1]
+    for needle, seen in zip(drawn, bias.isfinite(), strict=True):
+        assert seen[example.in_haystack].all()
+        facts, asked = tokenizer.decode(row.ids[0, seen & planted]).split("\n", 1)
+        assert facts.replace(f" {needle.fact}", "").strip() == needle.decoy and needle.lead in asked
+
+
+def test_some_private_facts_with_a_digit_have_a_decoy_with_words_for_the_value(data_of, tokenizer):
+    writer, rng = data_of(tokenizer).needles, np.random.default_rng(0)
+    assert not any(each.decoy or each.private for each in [*writer.draw(rng, 8), *writer.draw(rng, 8, 1)])
+    with_decoys = [each for each in writer.draw(rng, 200, private_share=1) if each.decoy]
+    assert 30 < len(with_decoys) < 60
+    for each in with_decoys:
+        before, value, after = map(re.escape, each.fact.rpartition(each.answer.strip(" .;)")))
+        assert re.search(r"\d", value) and re.fullmatch(f"{before}[a-z]+ [a-z]+{after}", each.decoy)
+
+
+def test_a_scaled_haystack_has_more_and_lighter_keys_and_leaves_room_for_facts(objective_of):
+    def drill(scale):
+        data = objective_of(ours(wide()), full_span_share=1, distil={"haystack_scale": scale, "drills": 1}).data
+        sample = drill_sample(data, data.haystack(0), 0, np.random.default_rng(0))[1]
+        weights = sample.student.log_weights[sample.slots >= 0].exp()
+        return len(data.haystack(0).text), float(weights.sum() / len(weights)), data.haystack(0).lead_in
+
+    (count, weight, lead_in), doubled, most = map(drill, (1, 2, 8))
+    assert doubled == (2 * count, pytest.approx(weight / 2, rel=0.1), 2 * lead_in)
+    assert most[0] == 256 // 2
 
 
 def test_about_half_of_the_drills_state_each_fact_in_a_wording_of_its_own(data_of, tokenizer):

@@ -14,7 +14,7 @@ from longctx.data import chat
 from longctx.data.corpus import Corpus
 from longctx.data.prompt_tokens import chat_head
 from longctx.distil.needles import NeedleWriter
-from longctx.distil.retrieval import Haystack
+from longctx.distil.retrieval import LEAD_IN, Haystack
 from longctx.examples.passages import MOST_COPIED, copied_share
 from longctx.examples.windows import SINK_TOKENS
 
@@ -26,6 +26,12 @@ _ROWS_AN_EXCERPT = 9
 _REPEATED_HAYSTACK = 0.15
 _IN_CHAT = 0.5
 _GOLDEN = 0.618034
+
+
+def haystack_tokens(row: int, scale: int, room: int) -> int:
+    """A scaled haystack leaves at least half of the `room` for facts."""
+    least = max(int(_HAYSTACK * row), 4 * SINK_TOKENS)
+    return max(least, min(scale * least, room // 2))
 
 
 @dataclass(frozen=True)
@@ -109,11 +115,13 @@ class DistillationData:
         return self.passage_row(self.text, rng, self._excerpt(number))
 
     def haystack(self, number: int) -> Haystack:
-        rng, count = np.random.default_rng([self.seed, 1, number]), max(int(_HAYSTACK * self.length), 4 * SINK_TOKENS)
+        rng, room = np.random.default_rng([self.seed, 1, number]), min(self.base_window, len(self.text), len(self.code))
+        count = haystack_tokens(self.length, self.settings.distil.haystack_scale, room)
+        lead_in = LEAD_IN * count // haystack_tokens(self.length, 1, room)
         if rng.random() < _REPEATED_HAYSTACK:
             text = np.resize(self._cut(self.text, min(count, int(rng.integers(8, 40))), rng), count)
         else:
             text = self._cut(self.code if rng.random() < self.settings.distil.code_share / 2 else self.text, count, rng)
         if self.tokenizer.chat_template and rng.random() < _IN_CHAT:
-            return Haystack(chat_head(self.tokenizer), text, chat.frame(self.tokenizer)[1])
-        return Haystack(self.text.start_tokens, text, "")
+            return Haystack(chat_head(self.tokenizer), text, chat.frame(self.tokenizer)[1], lead_in)
+        return Haystack(self.text.start_tokens, text, "", lead_in)

@@ -43,7 +43,7 @@ QUESTIONS = (
 LEAD_INS = ("", "", "", "As stated earlier: ", "To repeat: ", "From memory: ", "\nChecking once more. ")
 _ASKED = 0.3
 """The share of drills that have a question before the reply. The others have a lead-in, which their branches share."""
-_PARAPHRASED = 0.15
+_PARAPHRASED, _WITH_A_DECOY = 0.15, 0.5
 _SYLLABLES = [c + v for c in "bdfgklmnprstvz" for v in "aeiou"]
 _FEWEST_WORDS = 200
 
@@ -58,6 +58,8 @@ class Needle:
     """The value and the mark that ends it: a model that is never taught the mark goes on with more digits."""
     decoy: str = ""
     """The fact with stray words in place of its value. It is planted too, and never asked for."""
+    private: bool = False
+    """No other question sees the fact or its decoy."""
 
 
 def _pick(rng: np.random.Generator, items: "list[str] | tuple[str, ...] | str") -> str:
@@ -102,22 +104,26 @@ class NeedleWriter:
         ]
         return kinds[rng.integers(len(kinds))]
 
-    def draw(self, rng: np.random.Generator, count: int, lone_share: float = 0, decoys: bool = False) -> list[Needle]:
+    def draw(
+        self, rng: np.random.Generator, count: int, lone_share: float = 0, private_share: float = 0
+    ) -> list[Needle]:
         """Facts that are all alike or, in `lone_share` of the draws, each in a wording of its own.
 
         Alike facts show by their number that a value comes next. A model that has met only those finds a fact that is
-        stated once, but often goes on with a definition or a guess.
+        stated once, but often goes on with a definition or a guess. To a capable model even unlike facts show that,
+        so `private_share` of the draws are of private facts. Those are half as many, which leaves room for decoys.
         """
+        if private_share and rng.random() < private_share:
+            return [self._private(rng) for _ in range(-(-count // 2))]
         if rng.random() < lone_share:
-            if decoys:
-                return [self._with_decoy(rng, self._alike(rng, 1)[0]) for _ in range(-(-count // 2))]
             return [self._alike(rng, 1)[0] for _ in range(count)]
         return self._alike(rng, count)
 
-    def _with_decoy(self, rng: np.random.Generator, needle: Needle) -> Needle:
-        """Only a value with a digit gets one, since nothing would tell a word from its decoy."""
+    def _private(self, rng: np.random.Generator) -> Needle:
+        """Only a value with a digit can get a decoy, since nothing would tell a word from one."""
+        needle = replace(self._alike(rng, 1)[0], private=True)
         value = needle.answer.split()[0].rstrip(".;)")
-        if not re.search(r"\d", value):
+        if not re.search(r"\d", value) or rng.random() >= _WITH_A_DECOY:
             return needle
         before, _, after = needle.fact.rpartition(value)
         return replace(needle, decoy=f"{before}{_pick(rng, self.words)} {_pick(rng, self.words)}{after}")

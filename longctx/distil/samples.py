@@ -120,7 +120,7 @@ def drill_sample(
 ) -> tuple[Batch, AttentionSample]:
     """New needles and questions in the haystack that is cached from `start`. All but each answer's end are queries."""
     own = data.settings.distil
-    needles = data.needles.draw(rng, own.drills, own.lone_share, own.decoys)
+    needles = data.needles.draw(rng, own.drills, own.lone_share, own.private_share)
     example = retrieval_example(
         data.tokenizer, haystack, needles, data.base_window, rng, own.first_token_weight, own.late_weight
     )

@@ -135,7 +135,7 @@ class Costs:
         if settings.objective != "distil":
             row = settings.row_tokens(self.base_window, target)
             return 3 * steps * settings.batch_rows * (pace.prefill(row) + row * pace.head)
-        rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills) / 3
+        rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills) * own.haystack_scale / 3
         recorded = own.rounds(int(steps)) * rows + 1.5 * min(own.text_rows, steps, CALIBRATING_ROWS)
         step_row = pace.step_row + pace.drill * own.drills / own.drill_every
         step = math.ceil(settings.batch_rows / processes.count()) * step_row + pace.update

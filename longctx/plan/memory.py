@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.sections.search import SearchSettings
 from longctx.config.sections.train import TrainSettings
+from longctx.distil.dataset import haystack_tokens
 from longctx.model import build, footprint, frozen
 from longctx.model.footprint import Shape
 from longctx.rope.geometry import text_config, window_of
@@ -169,22 +170,30 @@ class MemoryModel:
                 activations, cache = backward, 0
         return self._phase("search", weights=parts["weights"], activations=activations, cache=cache)
 
+    @property
+    def _heads(self) -> int:
+        return getattr(text_config(self.config), "num_attention_heads", 1)
+
     def adapter_parameters(self) -> int:
-        shape, heads = self.shape, getattr(text_config(self.config), "num_attention_heads", 1)
-        return len(shape.windows) * (shape.query + shape.key) * shape.query // heads
+        shape = self.shape
+        return len(shape.windows) * (shape.query + shape.key) * shape.query // self._heads
 
     def _distilling(self, settings: TrainSettings, base_window: int) -> PhaseEstimate:
         """One model is both teacher and student. Most of the rest is the recorded rows."""
         shape, row, own = self.shape, min(settings.skip_tokens, base_window), settings.distil.for_window(base_window)
         layers, adapters = len(shape.windows), 4 * self.adapter_parameters()
         steps = settings.step_count(3 * row)
-        rows = min(own.text_rows, steps) + min(own.drill_rows, steps) / 2
+        haystack = haystack_tokens(row, own.haystack_scale, base_window)
+        rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * haystack / row
         recorded = (rows + 1.5 * settings.validation_rows) * row * 2 * layers * (shape.query + 2 * shape.key)
-        calibration = row // 2, row // 2  # a backward pass's tokens, and those of them that need logits
-        step = _TOKENS_A_FACT * own.drills + row // 10, _SCORED_A_FACT * own.drills + row // 10
+        drill = _TOKENS_A_FACT * own.drills
+        # A backward pass's tokens, those of them that need logits, and the attention weights that each head keeps.
+        calibration = row // 2, row // 2, 0
+        step = drill + row // 10, _SCORED_A_FACT * own.drills + row // 10, drill * (drill + haystack)
+        heads = self._heads * (1 - own.drill_from) * layers
         activations = max(
-            shape.saved_by_all(tokens) * self.hardware.itemsize + 4 * 4 * scored * shape.vocabulary
-            for tokens, scored in (calibration, step)
+            shape.saved_by_all(tokens) * self.hardware.itemsize + 4 * 4 * scored * shape.vocabulary + 4 * heads * pairs
+            for tokens, scored, pairs in (calibration, step)
         )
         state = {"weights": self._frozen_weights + 3 * adapters, "gradients": adapters, "optimizer": 3 * adapters}
         phase = self._phase("train", activations=activations, cache=recorded, **state)

@@ -10,6 +10,7 @@ _LEAST_SCALE = 1 / 3
 """Tried on 480 heads. No larger model has been trained, so the scale falls no further."""
 _MOST_FACTS, _MOST_GROWTH = 64, 3
 """A drill's cost grows with its facts. Three times as many have been tried."""
+_MOST_HAYSTACK_SCALE, _PRIVATE_SHARE = 8, 0.4
 
 
 class DistilSettings(Settings):
@@ -23,8 +24,10 @@ class DistilSettings(Settings):
     """The weight of an answer's first token, beside its others. There the model chooses between recall and a guess."""
     lone_share: Share = 0.5
     """The share of drills in which each fact has a wording of its own. In the others, only names tell facts apart."""
-    decoys: bool = False
-    """Lone facts are half as many, and each is also stated with stray words in place of its value."""
+    private_share: Share = 0.0
+    """The share of drills in which a question sees no fact but its own. `lone_share` divides the others."""
+    haystack_scale: Annotated[int, Field(gt=0, le=_MOST_HAYSTACK_SCALE)] = 1
+    """A drill's haystack has this many times as many keys, so that each stands for fewer tokens."""
     late_weight: Annotated[float, Field(gt=0, le=100)] = 1.0
     """The weight of a fact at the end of a drill, beside one at its start."""
     sequel_weight: Weight = 0.04
@@ -64,7 +67,7 @@ class DistilSettings(Settings):
         """The settings for a model with this many query heads.
 
         Attention transfer prices each head's error alone, but a drill moves all heads the same way, and their errors
-        add up. A larger model also needs less teaching to state a lone fact, so more of its drills have alike ones.
+        add up. Lone facts that share a drill teach a larger model little, so more of its drills have alike ones.
         """
         if self.tuned_heads is None or heads <= self.tuned_heads:
             return self
@@ -80,7 +83,7 @@ class DistilSettings(Settings):
     def for_window(self, window: int) -> Self:
         """The settings for a base with this window. Their `far_distance` is a share of `teacher_window`.
 
-        Drills are fewer and larger. Decoys and `late_weight` work against far text that outdraws near text.
+        Drills are fewer, larger and more like a real prompt.
         """
         if self.tuned_window is None or window <= self.tuned_window:
             return self
@@ -89,11 +92,14 @@ class DistilSettings(Settings):
             "drills": min(round(self.drills * growth), _MOST_FACTS),
             "drill_every": round(self.drill_every * growth**0.5),
             "drill_weight": self.drill_weight * growth**0.5,
+            "first_token_weight": self.first_token_weight * growth,
+            "haystack_scale": min(round(self.haystack_scale * growth**1.6), _MOST_HAYSTACK_SCALE),
+            "private_share": self.private_share or _PRIVATE_SHARE,
             "late_weight": self.late_weight * growth,
             "long_weight": self.long_weight * growth**0.5,
             "far_distance": min(1, self.far_distance * window / self.teacher_window(window)),
         }
-        return self.model_copy(update=wider | {"decoys": True, "like_crowd": True, "tuned_window": window})
+        return self.model_copy(update=wider | {"like_crowd": True, "tuned_window": window})
 
     def rounds(self, steps: int) -> int:
         return max(1, round(steps / self.round_steps))
