@@ -137,7 +137,7 @@ class NeedleWriter:
         lead, _, end = reply.partition(" {value}")
         texts = (statement, question, lead, " {value}" + end)
         values = {name(): value() for _ in range(count)}
-        return [
-            Needle(*(text.format(name=key, attribute=attribute, value=each) for text in texts))
-            for key, each in values.items()
-        ]
+        filled = (
+            [text.format(name=key, attribute=attribute, value=each) for text in texts] for key, each in values.items()
+        )
+        return [Needle(fact, asked, start, answer) for fact, asked, start, answer in filled]

@@ -83,7 +83,8 @@ def retrieval_example(
     common = 0 if any(needle.private for needle in needles) else _shared_start(questions)
     pieces = [(haystack.head, SHARED, True), (texts[0], SHARED, True)]
     for index, text in zip(np.argsort(places), texts[1:], strict=True):
-        pieces += [(*planted[index], False), (text, SHARED, True)]
+        fact, seen_by = planted[index]
+        pieces += [(fact, seen_by, False), (text, SHARED, True)]
     pieces.append((questions[0][:common], SHARED, False))
     shared = sum(len(ids) for ids, *_ in pieces)
     pieces += [(reply[common:], number, False) for number, reply in enumerate(replies)]
