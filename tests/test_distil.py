@@ -403,6 +403,23 @@ def test_a_scaled_haystack_has_more_and_lighter_keys_and_leaves_room_for_facts(o
     assert most[0] == 256 // 2
 
 
+def test_a_large_drill_keeps_less_for_the_backward_pass_and_has_the_same_gradient(objective_of, monkeypatch):
+    objective = objective_of(ours(wide()))
+    rows, matrices = objective.record(objective.data, range(1), range(1)), objective.module.each[-1].matrices
+    row, sample = drill_sample(objective.data, *rows.haystacks[0], np.random.default_rng(0))
+
+    def passed(most):
+        monkeypatch.setattr("longctx.distil.losses.MOST_KEPT_PAIRS", most)
+        kept = []
+        counting = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x)
+        with hooked(objective.module.hooks(0)), counting:
+            loss, _ = objective.student.drill_loss(rows.cache, sample, row)
+        return sum(kept), torch.autograd.grad(loss, matrices)[0]
+
+    (whole, expected), (less, found) = passed(10**9), passed(0)
+    assert less < whole and expected.any() and torch.equal(found, expected)
+
+
 def test_about_half_of_the_drills_state_each_fact_in_a_wording_of_its_own(data_of, tokenizer):
     writer, rng = data_of(tokenizer).needles, np.random.default_rng(0)
     writer.words = ["".join(letters) for letters in itertools.product("qxz", repeat=6)]

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from longctx.batch import Batch, send
 from longctx.distil.adapters import QKAdapters
@@ -20,6 +21,8 @@ from longctx.rope.factors import RopeFactors
 
 HEADS_AT_ONCE = 288
 """A GPU replays this many query heads together, since launching one layer's kernels takes longer than running them."""
+MOST_KEPT_PAIRS = 2**18
+"""With more pairs of a query and a key, the backward pass computes a layer's attention weights again."""
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -102,7 +105,14 @@ class Student:
                 [heads.keys], cached.keys.index_select(1, slots), rotations[columns[: len(slots)]], matrices
             )
             values = torch.cat([cached.values.index_select(1, slots).float(), inputs.value[0].float()], 1)
-            return heads.attend(query, torch.cat([keys, key], 1), values, bias[:, columns]).transpose(0, 1)[None]
+
+            def attended(*parts: Tensor) -> Tensor:
+                return heads.attend(parts[0], parts[1], parts[2], bias[:, columns]).transpose(0, 1)[None]
+
+            parts = query, torch.cat([keys, key], 1), values
+            if torch.is_grad_enabled() and bias.numel() > MOST_KEPT_PAIRS:
+                return checkpoint(attended, *parts, use_reentrant=False, preserve_rng_state=False)
+            return attended(*parts)
 
         batch = replace(Batch.of(ids), positions=sample.student.positions[None, sample.queries]).to(device)
         args = AttentionArgs(attend=attend, rotary=self.student_rotary)

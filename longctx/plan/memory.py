@@ -11,6 +11,7 @@ from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.sections.search import SearchSettings
 from longctx.config.sections.train import TrainSettings
 from longctx.distil.dataset import haystack_tokens
+from longctx.distil.losses import MOST_KEPT_PAIRS
 from longctx.model import build, footprint, frozen
 from longctx.model.footprint import Shape
 from longctx.rope.geometry import text_config, window_of
@@ -187,13 +188,15 @@ class MemoryModel:
         rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * haystack / row
         recorded = (rows + 1.5 * settings.validation_rows) * row * 2 * layers * (shape.query + 2 * shape.key)
         drill = _TOKENS_A_FACT * own.drills
-        # A backward pass's tokens, those of them that need logits, and the attention weights that each head keeps.
+        # A backward pass's tokens, those of them that need logits, and the attention weights held for each head.
         calibration = row // 2, row // 2, 0
-        step = drill + row // 10, _SCORED_A_FACT * own.drills + row // 10, drill * (drill + haystack)
-        heads = self._heads * (1 - own.drill_from) * layers
+        pairs = drill * (drill + haystack)
+        copies = 3 if pairs > MOST_KEPT_PAIRS else (1 - own.drill_from) * layers  # one layer's, with two gradients
+        step = drill + row // 10, _SCORED_A_FACT * own.drills + row // 10, copies * pairs
         activations = max(
-            shape.saved_by_all(tokens) * self.hardware.itemsize + 4 * 4 * scored * shape.vocabulary + 4 * heads * pairs
-            for tokens, scored, pairs in (calibration, step)
+            shape.saved_by_all(tokens) * self.hardware.itemsize
+            + 4 * (4 * scored * shape.vocabulary + self._heads * held)
+            for tokens, scored, held in (calibration, step)
         )
         state = {"weights": self._frozen_weights + 3 * adapters, "gradients": adapters, "optimizer": 3 * adapters}
         phase = self._phase("train", activations=activations, cache=recorded, **state)
