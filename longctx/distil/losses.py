@@ -106,8 +106,8 @@ class Student:
             )
             values = torch.cat([cached.values.index_select(1, slots).float(), inputs.value[0].float()], 1)
 
-            def attended(*parts: Tensor) -> Tensor:
-                return heads.attend(parts[0], parts[1], parts[2], bias[:, columns]).transpose(0, 1)[None]
+            def attended(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+                return heads.attend(query, key, value, bias[:, columns]).transpose(0, 1)[None]
 
             parts = query, torch.cat([keys, key], 1), values
             if torch.is_grad_enabled() and bias.numel() > MOST_KEPT_PAIRS:
