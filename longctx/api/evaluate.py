@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from longctx.api.opening import Lengths, open_at_lengths
+from longctx.api.work_dir import saved_work, stop_if_asked
 from longctx.config import recipes, tables
 from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
@@ -12,10 +13,10 @@ from longctx.config.suites import load_suite
 from longctx.data.splits import Splits
 from longctx.errors import LongctxError
 from longctx.evals import retrieval
+from longctx.evals.model import EvalModel
 from longctx.evals.perplexity import measure_perplexity, perplexity_windows
 from longctx.evals.splicing import SplicingEvaluator
 from longctx.examples.needles import Prompter
-from longctx.model.decode import Decoder
 from longctx.plan import estimate
 from longctx.plan.costs import Costs
 from longctx.runtime import console
@@ -34,10 +35,11 @@ def evaluate_retrieval(
     two_sets: bool = False,
     overrides: Overrides = (),
     whole_trials: bool = False,
+    work_dir: str | Path | None = None,
 ) -> dict[str, Any]:
     """Run a suite, by default at the base's window and the checkpoint's. With `data`, the haystack is real text.
 
-    Long trials are spliced into one prefill, unless `whole_trials` is set.
+    Long trials are spliced into one prefill, unless `whole_trials` is set. A `work_dir` lets that prefill resume.
     """
     wording = load_suite(str(suite))
     gate = tables.validate(GateSettings, {"trials": trials, "min_accuracy": min_accuracy}, "eval")
@@ -51,7 +53,9 @@ def evaluate_retrieval(
     gate = gate.model_copy(update=asked | {"whole_trials": whole_trials})
     estimate.check_evaluation(checkpoint.config, recipe.runtime, exact[-1], lambda costs: costs.suite(gate, exact[-1]))
     evaluator.prompt(planned[wording.control_trials])
-    evaluator.run_all(Decoder(checkpoint.load(recipe.runtime, two_sets)), planned, done)
+    with saved_work(work_dir) as (_, prefills):
+        model = EvalModel("model", checkpoint, recipe.runtime, prefills=prefills, two_sets=two_sets)
+        evaluator.run_all(model.decoder(), planned, done, stop_if_asked)
     results, control = retrieval.tally(done)
     threshold = wording.min_accuracy if min_accuracy is None else min_accuracy
     failures = retrieval.failures(results, control, threshold)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from longctx.api.opening import Lengths, exact_lengths, open_model, question_settings, settings_for
+from longctx.api.work_dir import saved_work
 from longctx.config import tables
 from longctx.config.recipes import Data, Overrides
 from longctx.config.schema import Recipe
@@ -23,7 +24,6 @@ from longctx.runtime import console
 from longctx.store.checkpoint import Checkpoint
 from longctx.store.folder import CHECKPOINT, RUN, SUPERSEDED
 from longctx.store.outcome import resolve_checkpoint
-from longctx.store.result_cache import ResultCache
 
 _COUNTED = {"context": "passages", "recall": "texts", "far_loss": "texts", "drift": "windows"}
 """The key that `trials` sets."""
@@ -52,6 +52,7 @@ def _evaluate(
     seed: int,
     data: Data,
     overrides: Overrides,
+    work_dir: str | Path | None,
 ) -> dict[str, Any]:
     exact, is_short = exact_lengths(lengths), name == "drift"
     tables.validate(GateSettings, {name: settings}, "eval --trials")
@@ -66,20 +67,22 @@ def _evaluate(
         raise LongctxError(f"{checkpoint.source} and {reference.source} have different tokenizers.")
     text = Splits(recipe.data, checkpoint.tokenizer).for_evaluation_of(checkpoint.manifest.data)[0]
     console.say(f"Measuring {checkpoint.source} against {reference.source}, on {text.name}")
-    model = EvalModel("model", checkpoint, recipe.runtime)
-    ctx = EvalContext(EvalModel("base", reference, recipe.runtime), text, seed, ResultCache())
     gates = {
         length: GateSettings.model_validate(
             {name: settings | {"enabled": True} | ({"length": length} if is_short else {})}
         )
-        for length in exact or [GateSettings().drift.length if is_short else model.window]
+        for length in exact or [GateSettings().drift.length if is_short else checkpoint.manifest.window]
     }
 
     def work(costs: Costs) -> float:
-        return sum(replace(costs, base_window=ctx.base.window).measurements(gate, at) for at, gate in gates.items())
+        costs = replace(costs, base_window=reference.manifest.window)
+        return sum(costs.measurements(gate, at) for at, gate in gates.items())
 
     estimate.check_evaluation(checkpoint.config, recipe.runtime, max(gates), work, decoding=not is_short)
-    found = [asdict(MEASUREMENTS[name](model, ctx, gate, length)) for length, gate in gates.items()]
+    with saved_work(work_dir) as (cache, prefills):
+        model = EvalModel("model", checkpoint, recipe.runtime, prefills=prefills)
+        ctx = EvalContext(EvalModel("base", reference, recipe.runtime), text, seed, cache)
+        found = [asdict(MEASUREMENTS[name](model, ctx, gate, length)) for length, gate in gates.items()]
     joined = {key: [item for result in found for item in result[key]] for key in found[0] if key != "name"}
     if reference is checkpoint:
         joined["notes"].append("It names no base, so it stands as its own. To compare it with one, give --base.")
@@ -97,16 +100,18 @@ def evaluate_against_base(
     seed: int = 0,
     data: Data = None,
     overrides: Overrides = (),
+    work_dir: str | Path | None = None,
 ) -> dict[str, Any]:
     """Measure `context`, `recall`, `far_loss` or `drift`, by the thresholds of the gate.
 
     `trials` counts texts, or for `context` the passages of each kind. Without `data`, they come from the text that the
     checkpoint was made with, or else from Python's standard library. For drift, `lengths` are the short inputs'.
+    With a `work_dir`, the same call goes on from where a stopped one was.
     """
     if name not in _COUNTED:
         raise LongctxError(f"No measurement {name!r}. There are: {', '.join(_COUNTED)}.")
     settings = {} if trials is None else {_COUNTED[name]: trials}
-    return _evaluate(ckpt, name, settings, base, lengths, seed, data, overrides)
+    return _evaluate(ckpt, name, settings, base, lengths, seed, data, overrides, work_dir)
 
 
 def evaluate_questions(
@@ -120,6 +125,7 @@ def evaluate_questions(
     seed: int = 0,
     data: Data = None,
     overrides: Overrides = (),
+    work_dir: str | Path | None = None,
 ) -> dict[str, Any]:
     """Ask a file's questions, with each short document at `depths` in `data`, and the base with that document alone.
 
@@ -127,4 +133,4 @@ def evaluate_questions(
     """
     read_questions(questions)  # a bad row is refused before any model is opened
     settings = question_settings(questions, depths, chat).model_dump()
-    return _evaluate(ckpt, "questions", settings, base, lengths, seed, data, overrides)
+    return _evaluate(ckpt, "questions", settings, base, lengths, seed, data, overrides, work_dir)

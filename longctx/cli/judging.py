@@ -18,14 +18,15 @@ app = typer.Typer(rich_markup_mode=None)
 
 Lengths = Annotated[str | None, Option(help="Such as 4096,128k. Default: the base's window and the model's.")]
 Depths = Annotated[str | None, Option(help="Questions: where a short document goes in other text, such as 0.1,0.5.")]
-_AGAINST_BASE = {"data", "trials", "seed", "base"}
+_AGAINST_BASE = {"data", "trials", "seed", "base", "work_dir"}
 _FLAGS = {
     "perplexity": {"data", "stride", "max_windows", "positions", "two_sets"},
     "ruler": {"trials", "seed", "tasks", "yarn"},
     **dict.fromkeys(("context", "recall", "drift", "far-loss"), _AGAINST_BASE),
-    "questions": {"data", "seed", "base", "questions", "depths", "chat"},
+    "questions": {"data", "seed", "base", "questions", "depths", "chat", "work_dir"},
 }
-_SUITE_FLAGS = {"data", "trials", "seed", "min_accuracy", "chat", "two_sets", "whole_trials"}
+_SUITE_FLAGS = {"data", "trials", "seed", "min_accuracy", "chat", "two_sets", "whole_trials", "work_dir"}
+_LOCAL_FLAGS = {"two_sets", "base", "whole_trials", "work_dir"}
 _ENDPOINT_FLAGS = {"endpoint", "served_model", "tokenizer", "min_accuracy"}
 
 
@@ -95,6 +96,7 @@ def evaluate(
     whole_trials: Annotated[
         bool, Option("--whole-trials", help="Suites: a prefill for every trial, where long ones would be spliced.")
     ] = False,
+    work_dir: Annotated[Path | None, Option(help="Keep finished work here, so that a stopped eval goes on.")] = None,
     out: Annotated[Path | None, Option(help="Save the result here as JSON, with every trial's answer.")] = None,
     overrides: Set = None,
     json: Json = False,
@@ -110,14 +112,10 @@ def evaluate(
     flags |= {"stride": stride, "max_windows": max_windows, "positions": positions, "tasks": tasks and tasks.split(",")}
     flags |= {"chat": chat, "questions": file, "depths": depths, "yarn": yarn or None, "two_sets": two_sets or None}
     flags |= {"endpoint": endpoint, "served_model": served_model, "tokenizer": tokenizer}
-    flags |= {"whole_trials": whole_trials or None}
+    flags |= {"whole_trials": whole_trials or None, "work_dir": work_dir}
     allowed = _FLAGS.get(suite, _SUITE_FLAGS)
     if endpoint is not None:
-        allowed = (allowed if suite == "questions" else _SUITE_FLAGS) - {
-            "two_sets",
-            "base",
-            "whole_trials",
-        } | _ENDPOINT_FLAGS
+        allowed = (allowed if suite == "questions" else _SUITE_FLAGS) - _LOCAL_FLAGS | _ENDPOINT_FLAGS
     given = {name: value for name, value in flags.items() if value is not None}
     with display.working():
         if (suite == "questions") != (file is not None):

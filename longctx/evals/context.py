@@ -25,6 +25,7 @@ from longctx.runtime import console
 from longctx.store.figures import Figure, between
 
 VERSION = 1
+KINDS = ("code", "text")
 _PASSAGE = 256
 _BREAK_TOKENS = 2
 """Room for the blank line before a passage."""
@@ -166,9 +167,12 @@ def _judged(row: dict[str, Any], settings: ContextSettings) -> tuple[list[Figure
     return figures, [text for text, passed in failures.items() if passed is False]
 
 
-def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Result:
+def measure(
+    model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int, kinds: Sequence[str] = KINDS
+) -> Result:
     settings, layout, result = gate.context, Layout(length, ctx.base.window), Result("context", [], [], [])
-    for kind, corpus in {"code": builtin.code(model.checkpoint.tokenizer, "test"), "text": ctx.text}.items():
+    for kind in kinds:
+        corpus = builtin.code(model.checkpoint.tokenizer, "test") if kind == "code" else ctx.text
         source, filler = corpus.divide(_FILLER_SHARE, ("passage", "filler"), slack=1)
         rng = np.random.default_rng([ctx.seed, VERSION])
         pairs, copies = draw_pairs(source, layout.passage, layout.sequel, settings.passages, rng)
@@ -179,6 +183,10 @@ def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int)
             )
         if not pairs:
             continue
+        if len(filler) < length - layout.sequel:
+            result.notes.append(
+                f"{corpus.name} gives {len(filler):,} tokens of filler for the gain, so they repeat at {length:,}."
+            )
         base = _trials(ctx.base, ctx, kind, pairs, filler, ctx.base.window)
         if model.identity == ctx.base.identity and model.reads(length) <= length - layout.far:
             own = [each | {"with": each["without"]} for each in base]  # cropping leaves it no passage

@@ -34,6 +34,8 @@ class EvalModel:
     """Given more than its window, it reads only the end."""
     prefills: Path | None = None
     """Where a slow prefill is saved as it goes."""
+    two_sets: bool = False
+    """Unlike a serving engine, it takes the short factors inside the base's window."""
 
     @property
     def window(self) -> int:
@@ -49,6 +51,8 @@ class EvalModel:
             self.checkpoint.digest,
             factors,
             devices.precision(self.runtime),
+            *["4bit"] * (self.runtime.frozen_weights == "4bit"),
+            *["two sets"] * self.two_sets,
             *(p.stat().st_mtime_ns for p in plain),
         ]
 
@@ -60,7 +64,7 @@ class EvalModel:
         return replace(self, crops=True)
 
     def load(self) -> LanguageModel:
-        return self.checkpoint.load(self.runtime)
+        return self.checkpoint.load(self.runtime, self.two_sets)
 
     def decoder(self) -> Decoder:
         if self.prefills is None:
