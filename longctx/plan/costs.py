@@ -12,6 +12,7 @@ from longctx.config.sections.train import TrainSettings
 from longctx.config.suites import load_suite
 from longctx.data.questions import read_questions
 from longctx.distil.adaptation import PASSAGES_A_SCORE
+from longctx.distil.dataset import haystack_tokens
 from longctx.distil.objective import CALIBRATING_ROWS
 from longctx.evals import drift, passes, questions, retrieval, splicing
 from longctx.evals.context import Layout
@@ -135,7 +136,9 @@ class Costs:
         if settings.objective != "distil":
             row = settings.row_tokens(self.base_window, target)
             return 3 * steps * settings.batch_rows * (pace.prefill(row) + row * pace.head)
-        rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills) * own.haystack_scale / 3
+        row, window = min(settings.skip_tokens, self.base_window), settings.distil.teacher_window(self.base_window)
+        haystack = haystack_tokens(row, own.haystack_scale, window) / haystack_tokens(row, 1, window)
+        rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * bool(own.drills) * haystack / 3
         recorded = own.rounds(int(steps)) * rows + 1.5 * min(own.text_rows, steps, CALIBRATING_ROWS)
         step_row = pace.step_row + pace.drill * own.drills / own.drill_every
         step = math.ceil(settings.batch_rows / processes.count()) * step_row + pace.update
