@@ -94,7 +94,12 @@ def test_the_cropped_base_gains_nothing(measured, ctx):
 
 def test_too_little_text_gives_fewer_passages_and_a_note(measured):
     result = measured(passages=100)
-    assert result.results[1]["passages"] < 100 and "gives only" in result.notes[0]
+    assert result.results[1]["passages"] < 100 and any("gives only" in note for note in result.notes)
+
+
+def test_filler_that_repeats_is_named_in_a_note(measured, ctx):
+    (note,) = measured(passages=2).notes  # the code is long enough
+    assert note.startswith(ctx.text.name) and "repeat at 2,048" in note
 
 
 def test_a_sequel_that_copies_its_passage_is_left_out(tmp_path, tokenizer):
