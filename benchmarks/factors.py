@@ -2,7 +2,7 @@
 
     python benchmarks/factors.py BOOKS --model HuggingFaceTB/SmolLM-135M --target 32768 --out runs/factors
 
-Each arm trains extend and recover, and takes the measurements of recover's gate. There are no passkey trials.
+Each arm trains extend and recover, and takes the measurements of recover's gate, but for passkey and gain on text.
 Finished parts are kept in --out, so arms may be run one at a time, `ramp` before `searched`.
 """
 
@@ -93,10 +93,10 @@ class Arm:
     def run(self) -> None:
         ctx = self.context(Stage("recover"))
         model = EvalModel(self.name, self.train(), ctx.recipe.runtime)
+        base = EvalModel("base", ctx.base, model.runtime)
+        shared = EvalContext(base, ctx.splits.test, ctx.recipe.seed, ResultCache(self.given.out))
         gain = functools.partial(context.measure, kinds=["code"])
         for measure in (drift.measure, recall.measure, far_loss.measure, gain):
-            base = EvalModel("base", ctx.base, model.runtime)
-            shared = EvalContext(base, ctx.splits.test, ctx.recipe.seed, ResultCache(self.given.out))
             result = measure(model, shared, ctx.settings.gate, self.given.target)
             self.keep(measurements=self.record.get("measurements", {}) | {result.name: asdict(result)})
 

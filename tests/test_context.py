@@ -94,7 +94,7 @@ def test_the_cropped_base_gains_nothing(measured, ctx):
 
 def test_too_little_text_gives_fewer_passages_and_a_note(measured):
     result = measured(passages=100)
-    assert result.results[1]["passages"] < 100 and any("gives only" in note for note in result.notes)
+    assert result.results[1]["passages"] < 100 and "gives only" in result.notes[0]
 
 
 def test_filler_that_repeats_is_named_in_a_note(measured, ctx):
