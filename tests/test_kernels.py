@@ -86,6 +86,9 @@ def threads():
     [
         (targets.AVX2, 64, torch.float32, 3e-6),
         (targets.AVX2, 40, torch.bfloat16, 1e-2),
+        (targets.AVX2_INT16, 64, torch.float32, 3e-3),
+        (targets.AVX2_INT16, 8, torch.float32, 3e-3),
+        (targets.AVX2_INT16, 40, torch.bfloat16, 1e-2),
         (targets.AVX512, 24, torch.float32, 3e-6),
         (targets.AVX512_BF16, 24, torch.float32, 2e-2),
     ],
@@ -122,6 +125,62 @@ def test_the_result_is_the_same_on_any_threads_and_from_two_callers_at_once(thre
     with ThreadPoolExecutor(2) as pool:
         assert all(output.equal(on(1)) for output in pool.map(on, (2, 3, 5, 2)))
     assert torch.tensor(1e-30) * 1e-10 > 0  # the kernel flushes denormals only while it runs
+
+
+@pytest.fixture
+def int16(monkeypatch):
+    """The integer kernel, on any input."""
+    monkeypatch.setattr(targets, "fastest", lambda _bf16: targets.AVX2_INT16)
+    return lambda *call: kernels.attention(*call)[0].double()
+
+
+@pytest.mark.parametrize("width", [8, 256])
+@pytest.mark.parametrize("size", [0, 1e-30, 1, 1e12])
+def test_no_integer_sum_overflows_where_every_number_is_its_largest(int16, width, size):
+    q, k, v = (torch.ones(1, 1, 300, width) for _ in range(3))
+    k[:, :, 200:] = -1
+    call = (q, k, -size * v, False, 1 / width)
+    torch.testing.assert_close(int16(*call), expected(*call)[0], atol=1e-20, rtol=1e-3)
+    torch.testing.assert_close(kernels.attention(*call)[1].double(), expected(*call)[1], atol=1e-3, rtol=0)
+    assert int16(0 * q, 0 * k, v, True, 1.0).allclose(v.double(), rtol=1e-3)
+
+
+def test_integers_keep_faint_keys_behind_a_sink_and_beside_outlying_features(int16):
+    """A sink takes nearly all of the weight and has no value, so the output is made of weights of about 1e-6."""
+    q, k, v = inputs(1, 2, 1, 20, 3000)
+    q[..., 0], k[..., 0], v[..., 1] = 10, -10, 1000 * v[..., 1]
+    k[:, :, 0, 0], v[:, :, : flash.BLOCK] = 1, 0  # such weights are lost in the sink's own block
+    found, exact = (x[..., 2:] for x in (int16(q, k, v, False, 0.125), expected(q, k, v, False, 0.125)[0]))
+    assert (found - exact).norm() < 3e-3 * exact.norm()
+
+
+@pytest.mark.parametrize("spoilt", range(3))
+def test_integers_hide_no_nan_and_give_the_same_bits_on_any_threads(int16, threads, spoilt):
+    tensors, found = inputs(1, 6, 2, 300, 500), []
+    for count in (1, 3):
+        threads(count)
+        found.append(int16(*tensors, True, 0.1))
+    assert found[0].equal(found[1])
+    tensors[spoilt][0, 0, 150, 5] = torch.nan
+    assert int16(*tensors, True, 0.1)[0, 0, 150, 5].isnan()
+
+
+@torch.no_grad()
+def test_only_long_attention_is_rounded_to_integers_and_only_if_asked(monkeypatch):
+    monkeypatch.setattr(devices, "on_gpu", lambda: False)
+    monkeypatch.setattr(devices, "_fastest_on_cpu", lambda: "fp32")
+    monkeypatch.setattr(prefill, "_FEWEST_OPERATIONS", 0)
+    for module in (kernels, targets):
+        monkeypatch.setattr(module, "prefers_int16", lambda: True)
+    model = stock(max_position_embeddings=2048)
+    exact, rounding = (ours(model, precision=name) for name in ("fp32", "fastest"))
+    assert rounding.logits(tokens(1000)).equal(exact.logits(tokens(1000)))
+    assert 0 < (rounding.logits(tokens(1100)) - exact.logits(tokens(1100))).abs().max() < 0.02
+    with rounding.at_own_precision():
+        assert rounding.logits(tokens(1100)).equal(exact.logits(tokens(1100)))
+    chosen = [devices.chosen_precision(RuntimeSettings(precision=name)) for name in ("auto", "fastest", "int16")]
+    assert chosen == ["fp32", "int16", "int16"] and "int16 kernel" in devices.check(rounding.settings)
+    assert devices.chosen_precision(RuntimeSettings(precision="int16", attention="sdpa")) == "fp32"
 
 
 def test_the_bf16_kernel_compiles_to_dot_products_with_its_sums_in_registers():

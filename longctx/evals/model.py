@@ -50,7 +50,7 @@ class EvalModel:
         return [
             self.checkpoint.digest,
             factors,
-            devices.precision(self.runtime),
+            devices.chosen_precision(self.runtime),
             *["4bit"] * (self.runtime.frozen_weights == "4bit"),
             *["two sets"] * self.two_sets,
             *(p.stat().st_mtime_ns for p in plain),

@@ -24,13 +24,13 @@ FIELDS = (
 
 _UNROLL = 2
 _FLUSH_DENORMALS = 0x8040
-_ROUNDING = 1.5 * 2**23
+ROUNDING = 1.5 * 2**23
 """Added to a float, it leaves the nearest integer in the low bits."""
 _EXP2 = {
-    False: (0.693146978, 0.240222421, 0.0555073374, 0.00967151279, 0.00132647273),
-    True: (0.693282928, 0.242210968, 0.0550089313),
+    1: (0.693146978, 0.240222421, 0.0555073374, 0.00967151279, 0.00132647273),
+    2: (0.693282928, 0.242210968, 0.0550089313),
 }
-"""Minimax coefficients of (2^x - 1) / x within a half of 0, for fp32 and for bf16."""
+"""Minimax coefficients of (2^x - 1) / x within a half of 0, by the numbers in a word."""
 
 
 def tile_size(target: Target, width: int) -> int:
@@ -44,15 +44,15 @@ def scratch_size(target: Target, width: int, tiles: int) -> int:
 
 
 def source(target: Target, width: int, stored_in_bf16: bool) -> str:
-    return str(_Kernel(target, width, stored_in_bf16).function)
+    return str(Kernel(target, width, stored_in_bf16).function)
 
 
-class _Kernel:
+class Kernel:
     """A key head's queries are numbered token by token, so that the heads of a group share a tile."""
 
     def __init__(self, target: Target, width: int, stored_in_bf16: bool) -> None:
         self.target, self.width, self.stored = target, width, "i16" if stored_in_bf16 else "float"
-        self.per_word = 2 if target.bf16 else 1
+        self.per_word = 2 if target.bf16 or target.int16 else 1
         self.columns = range(0, target.tile, target.lanes)
         self.function = f = Function(NAME)
         fields = Array(f.argument, "i64")
@@ -137,16 +137,14 @@ class _Kernel:
 
     def _begin(self, tile: Value, first: Value) -> None:
         """Transpose the tile's queries, scaled for a softmax in base 2. Spare lanes repeat the last query."""
-        f, job, size, words = self.function, self.job, self.target.tile, self.width // self.per_word
+        f, job, size = self.function, self.job, self.target.tile
         queries, output, maxima, totals, last = self._tile(tile)
         scale = job["scale"].cast("trunc", "i32").floats()
         with f.range(0, size) as lane:
             number = (first + lane).min(self.count - 1)
             token = number // job["group"]
             query = self._token("q", self.head * job["group"] + number % job["group"], token)
-            with f.range(0, words) as word:
-                parts = [self._read(query, word + at) * scale for at in range(0, self.width, words)]
-                queries.store(word * size + lane, self._words(parts))
+            self._pack_query(query, scale, queries + lane)
             last.store(lane, (token + job["past"]).min(job["keys"] - 1).cast("trunc", "i32"))
         with f.range(0, self.width * size, self.target.lanes) as at:
             output.store(at, self._vector(0))
@@ -154,10 +152,20 @@ class _Kernel:
             maxima.store(column, self._vector(-3e38))  # finite, since a query may see none of its first block
             totals.store(column, self._vector(0))
 
+    def _pack_query(self, query: Array, scale: Value, lane: Array) -> None:
+        words = self.width // self.per_word
+        with self.function.range(0, words) as word:
+            parts = [self._read(query, word + at) * scale for at in range(0, self.width, words)]
+            lane.store(word * self.target.tile, self._words(parts))
+
+    def _padded(self, count: Value) -> Value:
+        """The keys that a loop takes, for `count` of a block's."""
+        return (count + (self.target.rows - 1)) & -self.target.rows
+
     def _pack(self, block: Value, count: Value) -> None:
         """Copy `count` keys and values from `block` on, as words. The last is repeated to fill the rows of a loop."""
-        f, width, words, rows = self.function, self.width, self.width // self.per_word, self.target.rows
-        with f.range(0, (count + (rows - 1)) & -rows, self.per_word) as index:
+        f, width, words = self.function, self.width, self.width // self.per_word
+        with f.range(0, self._padded(count), self.per_word) as index:
             tokens = [block + (index + n).min(count - 1) for n in range(self.per_word)]
             for n, token in enumerate(tokens):
                 key = self._token("k", self.head, token)
@@ -183,9 +191,9 @@ class _Kernel:
     def _exp2(self, xs: list[Value]) -> list[Value]:
         """For x up to 0, and exactly 0 from -127 down. Each step is taken for all of `xs`, to hide its latency."""
         xs = [x.max(-127) for x in xs]
-        wholes = [x + _ROUNDING for x in xs]
-        fractions = [x - (whole - _ROUNDING) for x, whole in zip(xs, wholes, strict=True)]
-        highest, *others = (*reversed(_EXP2[self.target.bf16]), 1)
+        wholes = [x + ROUNDING for x in xs]
+        fractions = [x - (whole - ROUNDING) for x, whole in zip(xs, wholes, strict=True)]
+        highest, *others = (*reversed(_EXP2[self.per_word]), 1)
         powers = [self._vector(highest)] * len(xs)
         for coefficient in others:
             powers = [power.intrinsic("fma", x, coefficient) for power, x in zip(powers, fractions, strict=True)]
@@ -194,32 +202,44 @@ class _Kernel:
     def _attend(self, tile: Value, first: Value, block: Value) -> None:
         """One step of the online softmax: a tile's queries over one block's keys."""
         f, size, rows, lanes = self.function, self.target.tile, self.target.rows, self.target.lanes
-        queries, output, maxima, totals, last = self._tile(tile)
+        queries, *_, last = self._tile(tile)
         low, all_from, high, all_to = self._visible(first, size)
         with f.when((block < high) & (low < block + BLOCK)):
-            count, words = ((high - block).min(BLOCK) + (rows - 1)) & -rows, self.width // self.per_word
-            peaks = [Variable(maxima.load(column, lanes)) for column in self.columns]
+            count = self._padded((high - block).min(BLOCK))
+            peaks = [Variable(self._lowest_peak(tile, column)) for column in self.columns]
             with f.range(0, count, rows) as key:
-                for row, scores in enumerate(self._product(self.keys + key * words, (words, 1), queries, words)):
+                for row, scores in enumerate(self._scores(queries, key)):
                     for column, score, peak in zip(self.columns, scores, peaks, strict=True):
                         self.scores.store((key + row) * size + column, score)
                         peak.set(peak.get().max(score))
             with f.when((block < all_from) | (all_to < block + count)):
                 for column, peak in zip(self.columns, peaks, strict=True):
-                    peak.set(maxima.load(column, lanes))
+                    peak.set(self._lowest_peak(tile, column))
                     self._mask(self.scores + column, block, count, last.load(column, lanes), peak)
+            self._add_values(tile, count, [peak.get() for peak in peaks])
 
-            added = self._weigh(count, peaks)
-            decays = self._exp2([maxima.load(at, lanes) - x.get() for at, x in zip(self.columns, peaks, strict=True)])
-            for column, peak, total, decay in zip(self.columns, peaks, added, decays, strict=True):
-                maxima.store(column, peak.get())
-                totals.store(column, totals.load(column, lanes).intrinsic("fma", decay, total))
-            with f.range(0, self.width, rows) as feature:
-                found = self._product(self.values + feature, (1, self.width), self.scores, count // self.per_word)
-                for row, sums in enumerate(found):
-                    for column, total, decay in zip(self.columns, sums, decays, strict=True):
-                        at = (feature + row) * size + column
-                        output.store(at, output.load(at, lanes).intrinsic("fma", decay, total))
+    def _lowest_peak(self, tile: Value, column: int) -> Value:
+        """The weights are relative to the highest score so far."""
+        return self._tile(tile)[2].load(column, self.target.lanes)
+
+    def _scores(self, queries: Array, key: Value) -> list[list[Value]]:
+        words = self.width // self.per_word
+        return self._product(self.keys + key * words, (words, 1), queries, words)
+
+    def _add_values(self, tile: Value, count: Value, peaks: list[Value]) -> None:
+        size, lanes = self.target.tile, self.target.lanes
+        _, output, maxima, totals, _ = self._tile(tile)
+        added = self._weigh(count, peaks)
+        decays = self._exp2([maxima.load(at, lanes) - peak for at, peak in zip(self.columns, peaks, strict=True)])
+        for column, peak, total, decay in zip(self.columns, peaks, added, decays, strict=True):
+            maxima.store(column, peak)
+            totals.store(column, totals.load(column, lanes).intrinsic("fma", decay, total))
+        with self.function.range(0, self.width, self.target.rows) as feature:
+            found = self._product(self.values + feature, (1, self.width), self.scores, count // self.per_word)
+            for row, sums in enumerate(found):
+                for column, total, decay in zip(self.columns, sums, decays, strict=True):
+                    at = (feature + row) * size + column
+                    output.store(at, output.load(at, lanes).intrinsic("fma", decay, total))
 
     def _mask(self, scores: Array, block: Value, count: Value, last: Value, peak: Variable) -> None:
         size, lanes = self.target.tile, self.target.lanes
@@ -232,14 +252,14 @@ class _Kernel:
             scores.store(key * size, score)
             peak.set(peak.get().max(score))
 
-    def _weigh(self, count: Value, peaks: list[Variable]) -> list[Value]:
+    def _weigh(self, count: Value, peaks: list[Value]) -> list[Value]:
         """Overwrite the scores with the softmax's numerators, as words, and return their sums."""
         size, lanes = self.target.tile, self.target.lanes
         totals, ones = [Variable(self._vector(0)) for _ in peaks], self._words([self._vector(1)] * self.per_word)
         with self.function.range(0, count, 2) as key:
             scores, weights = self.scores + key * size, self.scores + key * (size // self.per_word)
             columns = list(zip(self.columns, peaks, strict=True))
-            found = self._exp2([scores.load(row + at, lanes) - peak.get() for at, peak in columns for row in (0, size)])
+            found = self._exp2([scores.load(row + at, lanes) - peak for at, peak in columns for row in (0, size)])
             for index, (column, total) in enumerate(zip(self.columns, totals, strict=True)):
                 pair = found[2 * index : 2 * index + 2]
                 for row, word in enumerate([self._words(pair)] if self.target.bf16 else pair):

@@ -106,6 +106,11 @@ class Value:
         suffix = f"v{self.lanes}f32" if self.lanes > 1 else "f32"
         return self.function.call(f"llvm.{name}.{suffix}", [self, *map(self.like, others)], self)
 
+    def reduce(self, how: str) -> "Value":
+        """One number from a vector of i32, by `add` or `smax`."""
+        name = f"llvm.vector.reduce.{how}.v{self.lanes}i32"
+        return self.function.call(name, [self], self.function.constant(0, "i32"))
+
 
 @dataclass(frozen=True)
 class Array:

@@ -8,12 +8,14 @@ import struct
 import torch
 from torch import Tensor
 
-from longctx.kernels import flash, jit, targets
+from longctx.kernels import flash, integer, jit, targets
 
 _FEWEST_OPERATIONS = 2**28
 """In one row. Less is not worth compiling for."""
 _FEWEST_QUERIES = 32
 """Of one key head. Fewer leave most of a tile empty."""
+_INT16_KEYS, _INT16_QUERIES = 1024, 256
+"""The integer kernel takes only more than these. Short inputs stay exact, and few queries do not repay the packing."""
 _WIDEST = 256
 _TASK_BYTES = 2**18
 """Of queries and outputs, which stay in the L2 cache while the keys go by."""
@@ -43,28 +45,43 @@ def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return queries >= _FEWEST_QUERIES and operations >= _FEWEST_OPERATIONS and targets.fastest() is not None
 
 
-def describe(bf16: bool) -> str:
+def _target(bf16: bool, int16: bool) -> targets.Target | None:
+    return targets.AVX2_INT16 if int16 and targets.prefers_int16() else targets.fastest(bf16)
+
+
+def describe(bf16: bool, int16: bool = False) -> str:
     """What runs attention on this CPU."""
-    if target := targets.fastest(bf16):
+    if target := _target(bf16, int16):
         return f"longctx's {target.name} kernel in prefill, else SDPA"
     return f"SDPA ({jit.obstacle() or 'the CPU has no AVX2'}; longctx's AVX2 kernel is about 1.3 times as fast)"
 
 
 @functools.cache
 def compiled(target: targets.Target, width: int, stored_in_bf16: bool) -> jit.Compiled:
-    return jit.Compiled(flash.source(target, width, stored_in_bf16), flash.NAME, target.features)
+    source = integer.source if target.int16 else flash.source
+    return jit.Compiled(source(target, width, stored_in_bf16), flash.NAME, target.features)
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, window: int | None = None, bf16: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float,
+    window: int | None = None,
+    bf16: bool = False,
+    int16: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log of each query's softmax total in fp32. Tensors are [rows, heads, tokens, width].
 
     Causal queries are the last of the keys' tokens, and each sees at most `window` keys. With `bf16`, or with inputs in
-    bf16, the products round to it on a CPU where that is faster. The result does not depend on the number of threads.
+    bf16, the products round to it on a CPU where that is faster. `int16` does the same for 16-bit integers, on long
+    inputs. The result does not depend on the number of threads.
     """
-    target = targets.fastest(bf16 or q.dtype == torch.bfloat16)
-    if target is None or not _fits(q, k, v):
+    fits = _fits(q, k, v)
+    int16 = int16 and fits and k.shape[2] > _INT16_KEYS and q.shape[2] * q.shape[1] // k.shape[1] > _INT16_QUERIES
+    target = _target(bf16 or q.dtype == torch.bfloat16, int16)
+    if target is None or not fits:
         raise ValueError("The attention kernel does not take these tensors on this CPU. Ask `covers` first.")
     (rows, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
     if (causal and queries > keys) or (window is not None and (window < 1 or not causal)):

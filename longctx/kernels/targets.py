@@ -17,6 +17,7 @@ class Target:
     vectors: int
     rows: int
     bf16: bool = False
+    int16: bool = False
 
     @property
     def tile(self) -> int:
@@ -26,6 +27,7 @@ class Target:
 
 _AVX512 = ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
 AVX2 = Target("AVX2", ("avx2", "fma"), lanes=8, vectors=3, rows=4)
+AVX2_INT16 = Target("AVX2 int16", AVX2.features, lanes=8, vectors=2, rows=4, int16=True)
 AVX512 = Target("AVX-512", _AVX512, lanes=16, vectors=3, rows=8)
 AVX512_BF16 = Target("AVX512-BF16", (*_AVX512, "avx512bf16"), lanes=16, vectors=3, rows=8, bf16=True)
 
@@ -37,11 +39,16 @@ def is_amd() -> bool:
 
 
 def available() -> list[Target]:
-    """The fastest first."""
+    """The fastest first, but for the integer kernel, which has to be asked for."""
     features = frozenset() if jit.obstacle() else jit.host_features()
-    return [target for target in (AVX512_BF16, AVX512, AVX2) if features.issuperset(target.features)]
+    return [target for target in (AVX512_BF16, AVX512, AVX2, AVX2_INT16) if features.issuperset(target.features)]
 
 
 def fastest(bf16: bool = False) -> Target | None:
     """With `bf16` it may round to that. Only on AMD's CPUs is the bf16 dot product known to be faster than fp32."""
     return next((target for target in available() if not target.bf16 or (bf16 and is_amd())), None)
+
+
+def prefers_int16() -> bool:
+    """Only on AMD's CPUs without AVX-512 is the integer kernel known to be faster than fp32."""
+    return is_amd() and fastest() is AVX2

@@ -150,6 +150,10 @@ def _repeat_heads(q: Tensor, x: Tensor) -> Tensor:
     return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
 
 
+def _rounding(kernel: torch.dtype) -> dict[str, bool]:
+    return {"bf16": kernel == torch.bfloat16, "int16": kernel == torch.int16}
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any) -> Tensor:
     """Take the cheapest exact kernel. Tensors are [rows, heads, tokens, width]."""
     queries, keys = q.shape[2], k.shape[2]
@@ -163,7 +167,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any)
     if args.documents is not None:
         return _by_document(q, k, v, args, **options)
     if args.kernel is not None and not options["dropout_p"] and kernels.covers(q, k, v):
-        return kernels.attention(q, k, v, True, options["scale"], window, bf16=args.kernel == torch.bfloat16)[0]
+        return kernels.attention(q, k, v, True, options["scale"], window, **_rounding(args.kernel))[0]
     if args.flash is not None:
         reach = (window - 1, 0) if window else (-1, -1)
         flipped = (x.transpose(1, 2) for x in (q, k, v))
@@ -184,7 +188,7 @@ def attend_with_totals(
 ) -> tuple[Tensor, Tensor]:
     """Attention, and the log of each query's softmax total. Of torch's kernels, only private ones give that."""
     if kernel is not None and kernels.covers(q, k, v):
-        return kernels.attention(q, k, v, causal, scale, bf16=kernel == torch.bfloat16)
+        return kernels.attention(q, k, v, causal, scale, None, **_rounding(kernel))
     if not q.is_cuda:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, scale=scale)
     grouped = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True)

@@ -163,7 +163,7 @@ def _measure(ctx: StageContext, base: Base, window: int) -> Pace:
 def measure_pace(stage: Stage, recipe: Recipe, base: Base, window: int, started: float, keep: bool = False) -> Pace:
     """Time a few layers and steps. With `keep`, the next run of the same job on this machine uses the result."""
     ctx = StageContext(stage, Path(), recipe, Splits(_TIMING_TEXT, base.tokenizer))
-    runtime = ctx.recipe.runtime.model_dump(mode="json") | {"precision": devices.precision(ctx.recipe.runtime)}
+    runtime = ctx.recipe.runtime.model_dump(mode="json") | {"precision": devices.chosen_precision(ctx.recipe.runtime)}
     machine = [platform.node(), str(devices.device()), torch.get_num_threads(), processes.count()]
     job = [ctx.recipe.model.model_dump(mode="json"), ctx.settings.train.distil.model_dump(), window, runtime]
     path = files.cache_folder("pace") / f"{files.digest([machine, job, ctx.settings.train.skip_tokens])}.json"

@@ -39,7 +39,7 @@ class Job:
         self.folder, self.record, self.started = folder, folder.remembered(), time.monotonic()
         request = processes.on_main(lambda: sources.with_the_same_model(request, self.record, folder.path))
         if request.recipe.runtime.precision == "fastest":
-            request = request.with_override({"runtime.precision": devices.precision(request.recipe.runtime)})
+            request = request.with_override({"runtime.precision": devices.chosen_precision(request.recipe.runtime)})
         self.request = request = request.as_begun(folder.origin(stage).settings for stage in folder.started())
         for stage in folder.started():
             changes.refuse_another_model(folder.origin(stage), stage, request.recipe, folder.path)

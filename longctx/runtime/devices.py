@@ -65,6 +65,17 @@ def precision(settings: RuntimeSettings) -> str:
     return "bf16" if on_gpu() and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 
+def rounds_to_int16(settings: RuntimeSettings) -> bool:
+    """Whether long attention takes the integer kernel. All else is then in fp32."""
+    wanted = settings.precision in ("int16", "fastest") and settings.attention == "auto" and not on_gpu()
+    return wanted and precision(settings) == "fp32" and kernels.prefers_int16()
+
+
+def chosen_precision(settings: RuntimeSettings) -> str:
+    """The value of `runtime.precision` that names what these settings come to here."""
+    return "int16" if rounds_to_int16(settings) else precision(settings)
+
+
 @functools.cache
 def _import_flash() -> Callable[..., torch.Tensor] | str:
     try:
@@ -124,7 +135,7 @@ def check(settings: RuntimeSettings) -> str:
     name = torch.cuda.get_device_name(device()) if on_gpu() else f"CPU, {torch.get_num_threads()} threads"
     attention = f"SDPA ({flash})" if isinstance(flash, str) else "flash-attn"
     if settings.attention == "auto" and not on_gpu():
-        attention = kernels.describe(bf16=precision(settings) == "bf16")
+        attention = kernels.describe(precision(settings) == "bf16", rounds_to_int16(settings))
     reason = f". No GPU is used: {why}" if (why := why_no_gpu()) else ""
     return f"{processes.count()} x {name}; {precision(settings)}; attention by {attention}{reason}"
 
