@@ -1,4 +1,4 @@
-"""`longctx eval context`, `questions`, `recall`, `far-loss` and `drift`: a checkpoint against its base."""
+"""`longctx eval context`, `questions`, `recall`, `far-loss`, `drift` and `mixed`: a checkpoint against its base."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -16,6 +16,7 @@ from longctx.data.questions import read_questions
 from longctx.data.splits import Splits
 from longctx.data.tokenizer import same_vocabulary
 from longctx.errors import LongctxError
+from longctx.evals import mixed
 from longctx.evals.measurements import MEASUREMENTS
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.plan import estimate
@@ -55,7 +56,8 @@ def _evaluate(
     work_dir: str | Path | None,
 ) -> dict[str, Any]:
     exact, is_short = exact_lengths(lengths), name == "drift"
-    tables.validate(GateSettings, {name: settings}, "eval --trials")
+    names, measure = (mixed.MEASURED, mixed.measure) if name == "mixed" else ((name,), MEASUREMENTS[name])
+    tables.validate(GateSettings, dict.fromkeys(names, settings), "eval --trials")
     tables.validate(Recipe, {"seed": seed}, "eval")
     recipe, checkpoint = open_model(ckpt, data, overrides)
     if data is None:
@@ -69,20 +71,22 @@ def _evaluate(
     console.say(f"Measuring {checkpoint.source} against {reference.source}, on {text.name}")
     gates = {
         length: GateSettings.model_validate(
-            {name: settings | {"enabled": True} | ({"length": length} if is_short else {})}
+            dict.fromkeys(names, settings | {"enabled": True} | ({"length": length} if is_short else {}))
         )
         for length in exact or [GateSettings().drift.length if is_short else checkpoint.manifest.window]
     }
 
     def work(costs: Costs) -> float:
         costs = replace(costs, base_window=reference.manifest.window)
+        if name == "mixed":
+            return sum(costs.gate(gate.model_copy(update={"mixed_from": at}), at) for at, gate in gates.items())
         return sum(costs.measurements(gate, at) for at, gate in gates.items())
 
     estimate.check_evaluation(checkpoint.config, recipe.runtime, max(gates), work, decoding=not is_short)
     with saved_work(work_dir) as (cache, prefills):
         model = EvalModel("model", checkpoint, recipe.runtime, prefills=prefills)
         ctx = EvalContext(EvalModel("base", reference, recipe.runtime), text, seed, cache)
-        found = [asdict(MEASUREMENTS[name](model, ctx, gate, length)) for length, gate in gates.items()]
+        found = [asdict(measure(model, ctx, gate, length)) for length, gate in gates.items()]
     joined = {key: [item for result in found for item in result[key]] for key in found[0] if key != "name"}
     if reference is checkpoint:
         joined["notes"].append("It names no base, so it stands as its own. To compare it with one, give --base.")
@@ -104,12 +108,16 @@ def evaluate_against_base(
 ) -> dict[str, Any]:
     """Measure `context`, `recall`, `far_loss` or `drift`, by the thresholds of the gate.
 
+    `mixed` takes the first three, and passkey, from one prefill at each length. It takes no `trials`.
+
     `trials` counts texts, or for `context` the passages of each kind. Without `data`, they come from the text that the
     checkpoint was made with, or else from Python's standard library. For drift, `lengths` are the short inputs'.
     With a `work_dir`, the same call goes on from where a stopped one was.
     """
-    if name not in _COUNTED:
-        raise LongctxError(f"No measurement {name!r}. There are: {', '.join(_COUNTED)}.")
+    if name not in (*_COUNTED, "mixed"):
+        raise LongctxError(f"No measurement {name!r}. There are: {', '.join(_COUNTED)}, mixed.")
+    if name == "mixed" and trials is not None:
+        raise LongctxError("eval mixed takes each test's standard number of trials, so leave out --trials.")
     settings = {} if trials is None else {_COUNTED[name]: trials}
     return _evaluate(ckpt, name, settings, base, lengths, seed, data, overrides, work_dir)
 

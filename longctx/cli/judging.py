@@ -22,7 +22,7 @@ _AGAINST_BASE = {"data", "trials", "seed", "base", "work_dir"}
 _FLAGS = {
     "perplexity": {"data", "stride", "max_windows", "positions", "two_sets"},
     "ruler": {"trials", "seed", "tasks", "yarn"},
-    **dict.fromkeys(("context", "recall", "drift", "far-loss"), _AGAINST_BASE),
+    **dict.fromkeys(("context", "recall", "drift", "far-loss", "mixed"), _AGAINST_BASE),
     "questions": {"data", "seed", "base", "questions", "depths", "chat", "work_dir"},
 }
 _SUITE_FLAGS = {"data", "trials", "seed", "min_accuracy", "chat", "two_sets", "whole_trials", "work_dir"}
@@ -68,8 +68,8 @@ def evaluate(
     suite: Annotated[
         str,
         Argument(
-            help="context, questions, recall, drift, far-loss, ruler, perplexity, passkey, multikey, multivalue, "
-            "multiquery, tracking or a suite's file."
+            help="context, questions, recall, drift, far-loss, mixed, ruler, perplexity, passkey, multikey, "
+            "multivalue, multiquery, tracking or a suite's file."
         ),
     ],
     file: Annotated[Path | None, Argument(help="For questions: JSON Lines, JSON or CSV.")] = None,

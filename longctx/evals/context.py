@@ -4,9 +4,9 @@ Many passages lie in one haystack. Each sequel is scored twice after it: as it i
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -58,39 +58,76 @@ class Layout:
         return -(-passages // max(1, (self.far - 2 * _BREAK_TOKENS) // (self.passage + _BREAK_TOKENS)))
 
 
+@dataclass(frozen=True)
+class Passages:
+    """Those of one kind, and the other text of that kind that they lie in."""
+
+    pairs: list[Pair]
+    filler: Corpus
+    source: str
+    copies: int
+    """Pairs that were left out."""
+
+    @classmethod
+    def draw(cls, kind: str, model: EvalModel, ctx: EvalContext, layout: Layout, count: int) -> Self:
+        corpus = builtin.code(model.checkpoint.tokenizer, "test") if kind == "code" else ctx.text
+        source, filler = corpus.divide(_FILLER_SHARE, ("passage", "filler"), slack=1)
+        rng = np.random.default_rng([ctx.seed, VERSION])
+        pairs, copies = draw_pairs(source, layout.passage, layout.sequel, count, rng)
+        return cls(pairs, filler, corpus.name, copies)
+
+
+def blank_line(model: EvalModel) -> np.ndarray:
+    return encode(model.checkpoint.tokenizer, "\n\n")[-_BREAK_TOKENS:]
+
+
+def filler_ids(filler: Corpus, count: int, beyond: int = 0) -> np.ndarray:
+    """At every length the first `count` end in the same tokens."""
+    return filler.ids((len(filler) // 2 + np.arange(-count, beyond)) % len(filler))
+
+
+def plant(ids: np.ndarray, pairs: Sequence[Pair], gap: np.ndarray, first: int, end: int) -> list[tuple[int, int]]:
+    """Write the passages over `ids`, each in the middle of an equal part of that range, and return their spans."""
+    room, spans = (end - first) / len(pairs), []
+    for number, pair in enumerate(pairs):
+        size = len(gap) + len(pair.passage)
+        start = first + int(number * room + max(0, room - size) / 2)
+        ids[start : start + size] = np.concatenate([gap, pair.passage])
+        spans.append((start + len(gap), start + size))
+    return spans
+
+
 def haystack(
     pairs: Sequence[Pair], filler: Corpus, layout: Layout, gap: np.ndarray
 ) -> tuple[np.ndarray, list[tuple[int, int]]]:
-    """The passages at even depths in filler, and the span of each. At every length it ends in the same filler."""
-    head, count = filler.start_tokens, layout.length - layout.sequel - len(gap)
-    ids = np.concatenate([head, filler.ids((len(filler) // 2 + np.arange(len(head) - count, 0)) % len(filler))])
-    first, spans = len(head) + 1, []
-    for number, pair in enumerate(pairs):
-        room = (layout.far - first) / len(pairs)
-        start = first + int(number * room + max(0, room - len(gap) - layout.passage) / 2)
-        ids[start : start + len(gap) + layout.passage] = np.concatenate([gap, pair.passage])
-        spans.append((start + len(gap), start + len(gap) + layout.passage))
-    return ids, spans
+    """The passages at even depths in filler, and the span of each."""
+    head = filler.start_tokens
+    ids = np.concatenate([head, filler_ids(filler, layout.length - layout.sequel - len(gap) - len(head))])
+    return ids, plant(ids, pairs, gap, len(head) + 1, layout.far)
 
 
-def _score_haystack(
-    model: EvalModel, decoder: Decoder, pairs: Sequence[Pair], filler: Corpus, layout: Layout
+def score_sequels(
+    model: EvalModel,
+    decoder: Decoder,
+    ids: np.ndarray,
+    passages: Sequence[tuple[Pair, tuple[int, int]]],
+    layout: Layout,
+    head: int = 0,
 ) -> list[dict[str, float]]:
-    gap = encode(model.checkpoint.tokenizer, "\n\n")[-_BREAK_TOKENS:]
-    ids, spans = haystack(pairs, filler, layout, gap)
-    total, head = model.reads(layout.length), len(filler.start_tokens)
+    """Each pair's losses after a haystack that holds its passage in that span. Cropping keeps the first `head`."""
+    total, gap = model.reads(layout.length), blank_line(model)
     cut, branches = layout.length - total, []
-    for pair, own in zip(pairs, spans, strict=True):
+    for pair, own in passages:
         # Other passages of its document are related text too, so they are masked unless they are most of the haystack.
-        related = [span for other, span in zip(pairs, spans, strict=True) if other.document == pair.document]
-        related = related if 2 * len(related) <= len(pairs) else [own]
+        related = [span for other, span in passages if other.document == pair.document]
+        related = related if 2 * len(related) <= len(passages) else [own]
         for masked in ([span for span in related if span != own], related):
             shifted = cropped_spans(tuple(masked), head, cut)
             branches.append(Branch(torch.from_numpy(np.concatenate([gap[-1:], pair.sequel])), shifted))
     losses = [float(each.mean()) for each in decoder.losses(cropped(ids, head, cut), branches, total)]
     return [
         {"depth": round((low + high) / 2 / layout.far, 4), "with": losses[2 * at], "without": losses[2 * at + 1]}
-        for at, (low, high) in enumerate(spans)
+        for at, (_, (low, high)) in enumerate(passages)
     ]
 
 
@@ -105,7 +142,10 @@ def _trials(
         def score(index: int) -> list[dict[str, float]]:
             remark = f"haystack {index + 1} of {len(groups)}"
             decoder().report = lambda share: advance(index + share * prefill_share, remark)
-            found = _score_haystack(model, decoder(), [pairs[at] for at in groups[index]], filler, layout)
+            own = [pairs[at] for at in groups[index]]
+            ids, spans = haystack(own, filler, layout, blank_line(model))
+            passages = list(zip(own, spans, strict=True))
+            found = score_sequels(model, decoder(), ids, passages, layout, len(filler.start_tokens))
             advance(index + 1, remark)
             return found
 
@@ -168,27 +208,33 @@ def _judged(row: dict[str, Any], settings: ContextSettings) -> tuple[list[Figure
 
 
 def measure(
-    model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int, kinds: Sequence[str] = KINDS
+    model: EvalModel,
+    ctx: EvalContext,
+    gate: GateSettings,
+    length: int,
+    kinds: Sequence[str] = KINDS,
+    mixed: Mapping[str, list[dict[str, float]]] | None = None,
 ) -> Result:
+    """`mixed` is the model's trials of each kind, if a mixed haystack has given them."""
     settings, layout, result = gate.context, Layout(length, ctx.base.window), Result("context", [], [], [])
     for kind in kinds:
-        corpus = builtin.code(model.checkpoint.tokenizer, "test") if kind == "code" else ctx.text
-        source, filler = corpus.divide(_FILLER_SHARE, ("passage", "filler"), slack=1)
-        rng = np.random.default_rng([ctx.seed, VERSION])
-        pairs, copies = draw_pairs(source, layout.passage, layout.sequel, settings.passages, rng)
+        drawn = Passages.draw(kind, model, ctx, layout, settings.passages)
+        pairs, filler = drawn.pairs, drawn.filler
         if len(pairs) < settings.passages:
             result.notes.append(
-                f"{corpus.name} gives only {len(pairs)} of {settings.passages} passages for the gain. Each needs "
+                f"{drawn.source} gives only {len(pairs)} of {settings.passages} passages for the gain. Each needs "
                 f"{layout.passage + layout.sequel} tokens of one document."
             )
         if not pairs:
             continue
-        if len(filler) < length - layout.sequel:
+        if len(filler) < (length // len(KINDS) if mixed else length - layout.sequel):
             result.notes.append(
-                f"{corpus.name} gives {len(filler):,} tokens of filler for the gain, so they repeat at {length:,}."
+                f"{drawn.source} gives {len(filler):,} tokens of filler for the gain, so they repeat at {length:,}."
             )
         base = _trials(ctx.base, ctx, kind, pairs, filler, ctx.base.window)
-        if model.identity == ctx.base.identity and model.reads(length) <= length - layout.far:
+        if mixed:
+            own = mixed[kind]
+        elif model.identity == ctx.base.identity and model.reads(length) <= length - layout.far:
             own = [each | {"with": each["without"]} for each in base]  # cropping leaves it no passage
         else:
             own = _trials(model, ctx, kind, pairs, filler, length)
@@ -197,7 +243,7 @@ def measure(
             about | ours | {f"base_{key}": value for key, value in theirs.items()}
             for ours, theirs in zip(own, base, strict=True)
         ]
-        row = about | _row(trials) | {"copies_left_out": copies}
+        row = about | _row(trials) | {"copies_left_out": drawn.copies}
         figures, failures = _judged(row, settings)
         result.results.append(row)
         result.trials.extend(trials)

@@ -40,7 +40,7 @@ NAMES = (
     "microphone", "motorcycle", "musket", "radiator", "saxophone", "sextant", "stapler", "sundial", "tram",
     "treadmill", "trolley", "wheelchair", "xylophone",
 )  # fmt: skip
-_SETS = 4
+SETS = 4
 """The names make this many sets, of which no two have one in common. So many can share a text."""
 _TOKENS_A_SET = 8000
 """A text holds one set for each so many of its tokens."""
@@ -89,7 +89,7 @@ def fact_count(tokenizer: PreTrainedTokenizerBase, wanted: int, base_window: int
 
 def sets_by_document(count: int, length: int, base_window: int, text_tokens: float = math.inf) -> list[range]:
     """Which of `count` sets of facts each document holds. No two have text in common, so some sets may be left out."""
-    room, distinct = max(1, min(length // base_window, _SETS)), int(max(1, min(count, text_tokens / length)))
+    room, distinct = max(1, min(length // base_window, SETS)), int(max(1, min(count, text_tokens / length)))
     count = min(count, distinct * room)
     size = min(room, max(length // _TOKENS_A_SET, math.ceil(count / distinct)))
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
@@ -101,12 +101,12 @@ def tail_blocks(sets: int, length: int, near: int) -> tuple[int, int]:
     return max(1, min(_BLOCKS_A_SET * sets, int(_TAIL_SHARE * length / size))) if near < length else 1, size
 
 
-def _facts(
+def draw_facts(
     tokenizer: PreTrainedTokenizerBase, seed: int, index: int, facts: int
 ) -> Iterator[tuple[np.ndarray, Question]]:
     """They depend on `index` and not on the length, so a base and its extension are asked the same things."""
     rng = np.random.default_rng([seed, index, VERSION])
-    names = rng.permutation(NAMES[index % _SETS :: _SETS])[:facts]
+    names = rng.permutation(NAMES[index % SETS :: SETS])[:facts]
     values = rng.integers(10 ** (_DIGITS - 1), 10**_DIGITS, facts).astype(str).tolist()
     depths = (np.arange(facts) + rng.random(facts)) / facts
     for name, value, depth in zip(names, values, depths.tolist(), strict=True):
@@ -125,7 +125,7 @@ def recall_document(
     sets: Sequence[int] = (),
 ) -> RecallDocument:
     """Text number `index`, with that set of facts or with the given `sets`."""
-    every = (fact for each in sets or [index] for fact in _facts(tokenizer, seed, each, facts))
+    every = (fact for each in sets or [index] for fact in draw_facts(tokenizer, seed, each, facts))
     needles, questions = zip(*sorted(every, key=lambda fact: fact[1].depth), strict=True)
     head = text.start_tokens
     count = length - len(head) - sum(map(len, needles)) - max(len(each.ids) + each.room for each in questions)
@@ -140,11 +140,15 @@ def recall_document(
     is_text = np.arange(len(ids)) >= len(head)
     for low, high in spans:
         is_text[low:high] = False
-    asked = [
+    return RecallDocument(ids, is_text, by_set(questions, spans))
+
+
+def by_set(questions: Sequence[Question], spans: Spans) -> list[Question]:
+    """Each with the other sets' facts masked. The `spans` are those of their facts."""
+    return [
         replace(each, masked=tuple(span for span, other in zip(spans, questions, strict=True) if other.set != each.set))
         for each in sorted(questions, key=lambda each: each.set)
     ]
-    return RecallDocument(ids, is_text, asked)
 
 
 def ask(
@@ -158,6 +162,13 @@ def ask(
         | {"correct": re.findall(r"\d+", answer)[:1] == [question.expected]}
         for question, answer in zip(questions, answers, strict=True)
     ]
+
+
+def recall_trials(
+    model: EvalModel, decoder: Decoder, ids: Tensor, questions: Sequence[Question], length: int
+) -> list[dict[str, Any]]:
+    answers = ask(decoder, model.checkpoint.tokenizer, ids, questions, model.reads(length))
+    return [{"length": length, "text": each.set, **found} for each, found in zip(questions, answers, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -211,8 +222,6 @@ def passes(model: EvalModel, ctx: EvalContext, length: int, count: int, facts: i
         ids = cropped(text.document.ids, text.head, cut)
         whole = decoder.read(ids, text.blocks * text.size, text.total)[text.scored]
         asked = [replace(each, masked=cropped_spans(each.masked, text.head, cut)) for each in text.document.questions]
-        answers = ask(decoder, model.checkpoint.tokenizer, ids, asked, text.total)
-        trials = [{"length": length, "text": each.set, **found} for each, found in zip(asked, answers, strict=True)]
-        return {"trials": trials, "whole": whole.tolist()}
+        return {"trials": recall_trials(model, decoder, ids, asked, length), "whole": whole.tolist()}
 
     return each_text("recall", read, model, ctx, length, count, facts)

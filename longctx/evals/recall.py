@@ -15,14 +15,17 @@ def fewest_right(base_right: int, trials: int, min_ratio: float, margin: float) 
     return max(0, math.ceil(min_ratio * base_right - margin * trials - 1e-9))
 
 
-def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Result:
+def measure(
+    model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int, mixed: list[dict[str, Any]] | None = None
+) -> Result:
+    """`mixed` is the model's trials, if a mixed haystack has given them."""
     settings, lengths = gate.recall, (length, ctx.base.window)
     sets = min(sets_by_document(settings.texts, at, ctx.base.window, len(ctx.text))[-1].stop for at in lengths)
 
     def trials_of(asked: EvalModel, at: int) -> list[dict[str, Any]]:
         return [trial for each in passes(asked, ctx, at, sets, settings.facts) for trial in each["trials"]]
 
-    trials, base_trials = trials_of(model, length), trials_of(ctx.base, ctx.base.window)
+    trials, base_trials = mixed or trials_of(model, length), trials_of(ctx.base, ctx.base.window)
     base: dict[str, Any] = tally_row(ctx.base.window, base_trials) | {"by_depth": right_by_depth(base_trials)}
     row: dict[str, Any] = tally_row(length, trials) | {"by_depth": right_by_depth(trials), "base": base}
     needed = fewest_right(base["correct"], len(trials), settings.min_ratio, settings.margin)

@@ -92,12 +92,14 @@ class Evaluator:
         depths += [*np.sort(rng.uniform(trial.depth, 1, len(task.needles) - len(depths)))]
         return Draw(task, needles, [round(depth * count) for depth in depths[: len(needles)]], count, start)
 
+    def filler(self, start: int, count: int) -> np.ndarray:
+        if self.haystack is None:
+            return np.resize(self.prompter.filler, count)
+        return self.haystack.ids((start + np.arange(count)) % len(self.haystack))
+
     def document(self, draw: Draw, extra: int = 0) -> tuple[np.ndarray, Spans]:
         """All that comes before the question, with `extra` tokens more of the haystack, and the needles' spans."""
-        if self.haystack is None:
-            haystack = np.resize(self.prompter.filler, draw.count + extra)
-        else:
-            haystack = self.haystack.ids((draw.start + np.arange(draw.count + extra)) % len(self.haystack))
+        haystack = self.filler(draw.start, draw.count + extra)
         places = [sentence_start(self.prompter.tokenizer, haystack[: draw.count], at) for at in draw.offsets]
         return planted(draw.task.head, haystack, draw.needles, places)
 

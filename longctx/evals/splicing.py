@@ -26,6 +26,11 @@ def _question_start(draw: Draw) -> int:
     return len(draw.task.head) + draw.count + sum(map(len, draw.needles))
 
 
+def whole_trial(group: Sequence[Trial]) -> Trial:
+    """The first of the longest."""
+    return max(group, key=lambda trial: trial.length)
+
+
 class SplicingEvaluator(Evaluator):
     def groups(self, generate: Generate, trials: Sequence[Trial]) -> list[list[Trial]]:
         """Lengths share a cache if they use the same set of factors. A model without a `Stack` has no cache."""
@@ -48,18 +53,26 @@ class SplicingEvaluator(Evaluator):
         splices = tuple((low, torch.from_numpy(own[low:high].copy())) for low, high in spans)
         return Branch(torch.from_numpy(draw.task.tail), start=len(own), splices=splices)
 
+    def prefilled(self, group: Sequence[Trial]) -> tuple[np.ndarray, Spans]:
+        """The whole trial's document, as far as any of the group reads it, and its needles' spans."""
+        whole, end = self.draw(whole_trial(group)), max(_question_start(self.draw(trial)) for trial in group)
+        return self.document(whole, end - _question_start(whole))
+
     def run_group(self, generate: Generate, group: Sequence[Trial]) -> list[dict[str, Any]]:
         if len(group) == 1:
             return super().run_group(generate, group)
         assert isinstance(generate, Decoder)
+        return self.run_spliced(generate, group)
+
+    def run_spliced(self, generate: Decoder, group: Sequence[Trial], masked: Spans = ()) -> list[dict[str, Any]]:
+        """No trial sees the `masked` spans of the document."""
         total, draws = group[-1].length, [self.draw(trial) for trial in group]
-        whole = next(draw for trial, draw in zip(group, draws, strict=True) if trial.length == total)
-        ends = list(map(_question_start, draws))
-        document, planted = self.document(whole, max(ends) - _question_start(whole))
+        whole, ends = draws[group.index(whole_trial(group))], list(map(_question_start, draws))
+        document, planted = self.prefilled(group)
         branches = [
-            Branch(torch.from_numpy(draw.task.tail), start=end)
+            Branch(torch.from_numpy(draw.task.tail), masked, end)
             if draw is whole
-            else self._spliced(replace(draw, start=whole.start), planted)
+            else replace(self._spliced(replace(draw, start=whole.start), planted), masked=masked)
             for draw, end in zip(draws, ends, strict=True)
         ]
         counts = [trial.length - end - len(each.ids) for trial, end, each in zip(group, ends, branches, strict=True)]

@@ -124,7 +124,7 @@ class Decoder:
         self._cached, end, size, kept = document[:0], len(document), stack.settings.prefill_chunk, []
         offloads, width = stack.settings.offload_cache, _BREAK_EVEN_WIDTHS * self.model.config.hidden_size
         size *= -(-total // (size * _OFFLOADED_SEGMENTS)) if offloads else 1
-        if saved := self._saved if end > size else None:
+        if saved := self._saved if end - self._caches[0].length > size else None:
             key = [hashlib.sha256(document.cpu().numpy().tobytes()).hexdigest(), total, marks, keep]
             saved.begin(key, self._caches, torch.device("cpu") if offloads else self.model.device)
         first, last_saved = self._caches[0].length, end - max(keep, 1)
@@ -149,7 +149,8 @@ class Decoder:
 
     def _prefix(self, stack: Stack, document: Tensor, total: int, branches: Sequence[Branch]) -> Prefix:
         starts = {at for branch in branches for at in branch.places(len(document))[1].unique().tolist()}
-        self._prefill(stack, document, total, sorted(starts - {0, len(document)}))
+        marks = sorted(starts - {0, len(document)}) if any(stack.windows) else []  # only a sliding cache needs them
+        self._prefill(stack, document, total, marks)
         return Prefix(self._caches, len(document))
 
     def _losses(self, features: Tensor, labels: Tensor) -> Tensor:

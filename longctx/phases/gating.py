@@ -1,7 +1,7 @@
 """A stage's gate. It loads the checkpoint back from disk and tests it at true length."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +11,7 @@ from longctx.config.sections.gate import GateSettings
 from longctx.config.stage import PRETRAIN
 from longctx.config.suites import Suite, load_suite
 from longctx.data.questions import read_questions
-from longctx.evals import drift, measurements, passes, retrieval
+from longctx.evals import drift, measurements, mixed, passes, retrieval
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.questions import QuestionSuite
 from longctx.evals.result import Result
@@ -93,15 +93,12 @@ def _notes(ctx: StageContext, suite: Suite, results: list[dict[str, Any]], min_a
 
 
 def _measured(
-    ctx: StageContext, model: EvalModel, extras: Sequence[Extra], after_round: Callable[[], None]
+    model: EvalModel, shared: EvalContext, settings: GateSettings, known: Mapping[str, Result]
 ) -> list[Result]:
-    settings, runtime = ctx.settings.gate, ctx.recipe.runtime
-    cache = ResultCache(ctx.folder.parent, after_round)
-    results = [measure(cache) for measure in extras]
-    for name in measurements.enabled(settings):
-        shared = EvalContext(EvalModel("base", ctx.base, runtime), ctx.splits.test, ctx.recipe.seed, cache)
-        results.append(measurements.MEASUREMENTS[name](model, shared, settings, model.window))
-    return results
+    return [
+        known.get(name) or measurements.MEASUREMENTS[name](model, shared, settings, model.window)
+        for name in measurements.enabled(settings)
+    ]
 
 
 def _with_base(ctx: StageContext, suite: Suite, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -131,8 +128,19 @@ def gate(
             progress.step += 1
             snapshots.safe_point()
 
-        others = _measured(ctx, model, extras, after_round)
-        evaluator.run_all(model.decoder(), trials, done, after_round)
+        cache = ResultCache(ctx.folder.parent, after_round)
+        others = [measure(cache) for measure in extras]
+        mixing = None
+        if measurements.enabled(settings):
+            shared = EvalContext(
+                EvalModel("base", ctx.base, ctx.recipe.runtime), ctx.splits.test, ctx.recipe.seed, cache
+            )
+            mixing = mixed.for_gate(model, shared, settings, evaluator.prompter, trials)
+            others += _measured(model, shared, settings, mixing.results if mixing else {})
+        long_trials = mixing.trials if mixing else []
+        apart = len(trials) - len(long_trials)
+        evaluator.run_all(model.decoder(), trials[:apart], done, after_round)
+        done = [*done[:apart], *long_trials]
         snapshots.save()
     processes.on_main(lambda: files.remove(prefills))
     results, control = retrieval.tally(done)
@@ -149,7 +157,7 @@ def gate(
         window=window,
         suite=suite.name,
         suite_version=suite.version,
-        haystack=settings.haystack,
+        haystack="mixed" if mixing else settings.haystack,
         min_accuracy=min_accuracy,
         results=_with_base(ctx, suite, results),
         control=control,

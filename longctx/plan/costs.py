@@ -14,7 +14,7 @@ from longctx.data.questions import read_questions
 from longctx.distil.adaptation import PASSAGES_A_SCORE
 from longctx.distil.dataset import haystack_tokens
 from longctx.distil.objective import CALIBRATING_ROWS
-from longctx.evals import drift, passes, questions, retrieval, splicing
+from longctx.evals import drift, mixed, mixed_haystack, passes, questions, retrieval, splicing
 from longctx.evals.context import Layout
 from longctx.examples import prompts
 from longctx.plan.pace import Pace
@@ -107,7 +107,14 @@ class Costs:
         return _SUSTAINED * total
 
     def gate(self, gate: GateSettings, window: int) -> float:
-        return self.suite(gate, window) + self.measurements(gate, window)
+        total = self.suite(gate, window) + self.measurements(gate, window)
+        return total - self.saved_by_mixing(window) * mixed.is_wanted(gate, window, self.base_window)
+
+    def saved_by_mixing(self, window: int) -> float:
+        """Of four long prefills, three are spared but for the end of one."""
+        return _SUSTAINED * (
+            3 * self.pace.prefill(window) - self.pace.prefill(window, window - mixed_haystack.CODE_ENDING)
+        )
 
     def adapted_search(self, settings: SearchSettings, train: TrainSettings) -> float:
         """Each seed and child trains for one window, and at most half of them go on each time the windows double."""
