@@ -10,13 +10,13 @@ import longctx
 from longctx.config.sections.data import DataSettings
 from longctx.config.sections.gate import GateSettings
 from longctx.config.sections.runtime import RuntimeSettings
-from longctx.config.suites import load_suite
 from longctx.data.splits import Splits
 from longctx.errors import Interrupted, LongctxError
-from longctx.evals import context, mixed, retrieval
+from longctx.evals import context, mixed
 from longctx.evals.model import EvalContext, EvalModel
-from longctx.examples.needles import Prompter
 from longctx.model.decode import Decoder
+from longctx.plan.costs import Costs
+from longctx.plan.pace import Pace
 from longctx.store.result_cache import ResultCache
 
 WINDOW, TARGET = 512, 3000
@@ -41,8 +41,7 @@ def made(tmp_path, tokenizer, library):
         base = longctx.Checkpoint.open(checkpoint_of(tmp_path / family, model, tokenizer))
         text = Splits(DataSettings(source=str(library)), tokenizer).test
         ctx = EvalContext(EvalModel("base", base, RuntimeSettings(prefill_chunk=600)), text, 0, ResultCache())
-        trials = retrieval.plan_trials(wording := load_suite(suite), [length], GATE.trials)
-        return mixed.MixedPass.of(ctx.base.under_yarn(length), ctx, GATE, Prompter(tokenizer, wording), trials)
+        return mixed.MixedPass.of(ctx.base.under_yarn(length), ctx, GATE.model_copy(update={"suite": suite}), length)
 
     return make
 
@@ -159,6 +158,10 @@ def test_a_stage_gates_on_a_mixed_haystack_and_a_random_model_fails_it(cli, tmp_
     assert [(row["length"], row["trials"]) for row in verdict.results] == [(256, 4), (1000, 4), (TARGET, 4)]
     assert verdict.haystack == "mixed" and any("shared one haystack" in note for note in verdict.notes)
     assert [each["name"] for each in verdict.measurements] == list(mixed.MEASURED)
+    compared = cli("compare", "--run-dir", tmp_path / "run", "--json")
+    assert "result: gain on code" not in compared.err and "result: retrieval" not in compared.err
+    assert any("shared one haystack" in note for note in compared.json["models"]["YaRN"][0]["notes"])
+    assert compared.json["models"]["result"][0]["results"] == verdict.measurements[0]["results"]
 
 
 def test_eval_mixed_reports_all_four_tests(cli, tmp_path, tokenizer, library):
@@ -173,3 +176,9 @@ def test_a_base_too_small_for_recall_is_refused_before_the_long_prefill(cli, tmp
     base = checkpoint_of(tmp_path / "base", stock(max_position_embeddings=128), tokenizer)
     found = cli("eval", "mixed", "--ckpt", base, "--data", library, "--lengths", TARGET)
     assert found.code == 2 and "too few for recall" in found.err and "model:" not in found.err
+
+
+def test_the_plan_prices_a_mixed_gate_at_little_more_than_one_prefill():
+    costs, gate = Costs(Pace(0, 1, 0, 0, 0, 0), 8192), GateSettings(context=ON, recall=ON, far_loss=ON)
+    apart = costs.gate(gate.model_copy(update={"mixed_from": 10**6}), 256_000)
+    assert costs.gate(gate, 256_000) / apart == pytest.approx(1.2 / 4.2, abs=0.02)

@@ -15,7 +15,7 @@ from longctx.data.questions import read_questions
 from longctx.data.splits import Splits
 from longctx.data.tokenizer import same_vocabulary
 from longctx.errors import LongctxError
-from longctx.evals import comparison
+from longctx.evals import comparison, mixed
 from longctx.evals.measurements import MEASUREMENTS
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.result import Result
@@ -43,7 +43,9 @@ def _measured(model: EvalModel, ctx: EvalContext, gate: GateSettings, lengths: l
         ("far_loss", lengths[-1]),
         *[("drift", lengths[-1])] * drift,
     ]
-    return [MEASUREMENTS[name](model, ctx, gate, length) for name, length in wanted]
+    found = mixed.for_gate(model, ctx, gate, lengths[-1])
+    known = {(name, lengths[-1]): result for name, result in found.results.items()} if found else {}
+    return [known.get((name, at)) or MEASUREMENTS[name](model, ctx, gate, at) for name, at in wanted]
 
 
 def compare_run(
@@ -92,7 +94,9 @@ def compare_run(
         priced, total = replace(costs, base_window=base.window), 0.0
         for model in models:
             left = _switched(wanted, known, False) if model is base or model is result else wanted
-            total += priced.measurements(left, model.reads(exact[-1])) - priced.measurements(left, base.window) / 2
+            length = model.reads(exact[-1])
+            price = priced.gate if mixed.is_wanted(left, length, base.window) else priced.measurements
+            total += price(left, length) - priced.measurements(left, base.window) / 2
         return total
 
     estimate.check_evaluation(result.checkpoint.config, recipe.runtime, exact[-1], work)

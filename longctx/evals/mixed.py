@@ -60,11 +60,11 @@ class MixedPass:
     tail: tuple[int, int]
 
     @classmethod
-    def of(
-        cls, model: EvalModel, ctx: EvalContext, gate: GateSettings, prompter: Prompter, trials: Sequence[Trial]
-    ) -> Self | str:
-        """For the trials that are longer than the base's window. A string says why there can be none."""
-        length, near, tokenizer, sets = trials[-1].length, ctx.base.window, prompter.tokenizer, gate.recall.texts
+    def of(cls, model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Self | str:
+        """For the gate's trials that are longer than the base's window. A string says why there can be none."""
+        near, tokenizer, sets = ctx.base.window, model.checkpoint.tokenizer, gate.recall.texts
+        prompter = Prompter(tokenizer, load_suite(gate.suite))
+        trials = retrieval.gate_trials(prompter.suite, gate, length)
         if not (trials := [trial for trial in trials if trial.length > max(near, splicing.LONGEST_WHOLE)]):
             return f"it has to be longer than {max(near, splicing.LONGEST_WHOLE):,}"
         if passes.sets_by_document(sets, near, near, len(ctx.text))[-1].stop < sets:
@@ -165,27 +165,23 @@ def is_wanted(gate: GateSettings, length: int, base_window: int) -> bool:
     return takes_all and fits and length >= gate.mixed_from
 
 
-def for_gate(
-    model: EvalModel, ctx: EvalContext, gate: GateSettings, prompter: Prompter, trials: Sequence[Trial]
-) -> Found | None:
-    """Its trials are the last of `trials`. Without it, each test has a haystack of its own."""
-    if not is_wanted(gate, model.window, ctx.base.window):
+def for_gate(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Found | None:
+    """Its trials are the last of the gate's. Without it, each test has a haystack of its own."""
+    if model.reads(length) < length or not is_wanted(gate, length, ctx.base.window):
         return None
-    made = MixedPass.of(model, ctx, gate, prompter, trials)
-    if isinstance(made, str):
-        console.say(f"The tests cannot share a haystack of {model.window:,} tokens, so each has its own: {made}.")
+    if isinstance(made := MixedPass.of(model, ctx, gate, length), str):
+        console.say(f"The tests cannot share a haystack of {length:,} tokens, so each has its own: {made}.")
         return None
     return made.run()
 
 
 def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Result:
     """All four as one result. Each of its rows and trials names its `test`."""
-    prompter = Prompter(model.checkpoint.tokenizer, suite := load_suite(gate.suite))
-    trials = retrieval.plan_trials(suite, [length], gate.trials)
-    if isinstance(made := MixedPass.of(model, ctx, gate, prompter, trials), str):
+    if isinstance(made := MixedPass.of(model, ctx, gate, length), str):
         raise LongctxError(f"There can be no mixed haystack of {length:,} tokens: {made}.")
-    done: list[dict[str, Any]] = []
-    SplicingEvaluator(prompter, ctx.seed).run_all(model.decoder(), trials[: suite.control_trials], done)
+    suite, done = made.evaluator.prompter.suite, list[dict[str, Any]]()
+    controls = [trial for trial in retrieval.gate_trials(suite, gate, length) if trial.control]
+    retrieval.Evaluator(made.evaluator.prompter, ctx.seed).run_all(model.decoder(), controls, done)
     found = made.run()
     [row], control = retrieval.tally(done := [*done, *found.trials])
     failures, limit = retrieval.failures([row], control, suite.min_accuracy), f"{suite.min_accuracy:.0%} or more"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from longctx.config.sections.gate import GateSettings
 from longctx.config.suites import Suite
 from longctx.data.corpus import Corpus
 from longctx.errors import LongctxError
@@ -45,6 +46,10 @@ def plan_trials(suite: Suite, lengths: Sequence[int], trials: int | None = None)
         depths = np.linspace(*suite.depths, count).tolist() if count > 1 else [sum(suite.depths) / 2]
         planned += [Trial(length, index, depth) for index, depth in enumerate(depths)]
     return planned
+
+
+def gate_trials(suite: Suite, gate: GateSettings, window: int) -> list[Trial]:
+    return plan_trials(suite, [window, *(length for length in gate.lengths if length < window)], gate.trials)
 
 
 def is_correct(suite: Suite, generated: str, expected: Sequence[str]) -> bool:

@@ -32,8 +32,7 @@ def suite_trials(ctx: StageContext, settings: GateSettings, window: int) -> tupl
     prompter = ctx.prompter(settings)
     kind = Evaluator if settings.whole_trials else SplicingEvaluator
     evaluator = kind(prompter, ctx.recipe.seed, ctx.splits.test if settings.haystack == "text" else None)
-    lengths = [window, *(length for length in settings.lengths if length < window)]
-    trials = retrieval.plan_trials(prompter.suite, lengths, settings.trials)
+    trials = retrieval.gate_trials(prompter.suite, settings, window)
     evaluator.prompt(trials[0])  # the shortest: raises if the wording does not fit
     return evaluator, trials
 
@@ -135,7 +134,7 @@ def gate(
             shared = EvalContext(
                 EvalModel("base", ctx.base, ctx.recipe.runtime), ctx.splits.test, ctx.recipe.seed, cache
             )
-            mixing = mixed.for_gate(model, shared, settings, evaluator.prompter, trials)
+            mixing = mixed.for_gate(model, shared, settings, window)
             others += _measured(model, shared, settings, mixing.results if mixing else {})
         long_trials = mixing.trials if mixing else []
         apart = len(trials) - len(long_trials)

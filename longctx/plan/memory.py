@@ -184,7 +184,7 @@ class MemoryModel:
         shape, row, own = self.shape, min(settings.skip_tokens, base_window), settings.distil.for_window(base_window)
         layers, adapters = len(shape.windows), 4 * self.adapter_parameters()
         steps = settings.step_count(3 * row)
-        haystack = haystack_tokens(row, own.haystack_scale, base_window)
+        haystack = haystack_tokens(row, own.haystack_scale, settings.distil.teacher_window(base_window))
         rows = min(own.text_rows, steps) + min(own.drill_rows, steps) * haystack / row
         recorded = (rows + 1.5 * settings.validation_rows) * row * 2 * layers * (shape.query + 2 * shape.key)
         drill = _TOKENS_A_FACT * own.drills
