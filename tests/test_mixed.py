@@ -21,7 +21,9 @@ from longctx.store.result_cache import ResultCache
 
 WINDOW, TARGET = 512, 3000
 ON = {"enabled": True}
-GATE = GateSettings(context=ON | {"passages": 4}, recall=ON | {"texts": 2, "facts": 4}, far_loss=ON, trials=4)
+GATE = GateSettings(
+    context=ON | {"passages": 4}, recall=ON | {"texts": 2, "facts": 4}, far_loss=ON, trials=4, haystack="text"
+)
 
 
 @pytest.fixture(scope="module")
@@ -131,14 +133,24 @@ def test_a_haystack_that_cannot_be_mixed_is_refused_with_the_reason(made, length
 
 def test_only_a_long_gate_with_every_test_is_mixed():
     assert mixed.is_wanted(GATE, 128_000, 8192) and not mixed.is_wanted(GATE, 32_768, 8192)
-    for change in ({"whole_trials": True}, {"chat": True}, {"far_loss": {}}, {"recall": ON | {"texts": 5}}):
+    for change in ({"far_loss": {}}, {"recall": ON | {"texts": 5}}):
         assert not mixed.is_wanted(GateSettings.model_validate(GATE.model_dump() | change), 128_000, 8192)
 
 
-def test_a_stage_gates_on_a_mixed_haystack_and_a_random_model_fails_it(cli, tmp_path, tokenizer, library):
+@pytest.mark.parametrize("change", [{"haystack": "filler"}, {"whole_trials": True}], ids=str)
+def test_a_suite_that_needs_prompts_of_its_own_is_left_out(made, change):
+    found = made()
+    assert (
+        mixed.for_gate(found.model, found.ctx, GATE.model_copy(update=change | {"mixed_from": 1}), TARGET).trials == []
+    )
+
+
+@pytest.mark.parametrize(("asked", "used"), [("text", "mixed"), ("filler", "filler")])
+def test_a_stage_gates_on_a_mixed_haystack_and_a_random_model_fails_it(cli, tmp_path, tokenizer, library, asked, used):
     base = checkpoint_of(tmp_path / "base", stock(max_position_embeddings=WINDOW), tokenizer)
     keys = [
         f"targets=[{TARGET}]",
+        f"gate.haystack={asked}",
         "search.space=YaRN",
         "gate.mixed_from=3000",
         "gate.trials=4",
@@ -156,7 +168,7 @@ def test_a_stage_gates_on_a_mixed_haystack_and_a_random_model_fails_it(cli, tmp_
     assert ran.code == 3, ran.err
     verdict = longctx.run_status(tmp_path / "run")[1].verdict
     assert [(row["length"], row["trials"]) for row in verdict.results] == [(256, 4), (1000, 4), (TARGET, 4)]
-    assert verdict.haystack == "mixed" and any("shared one haystack" in note for note in verdict.notes)
+    assert verdict.haystack == used and any("shared one haystack" in note for note in verdict.notes)
     assert [each["name"] for each in verdict.measurements] == list(mixed.MEASURED)
     compared = cli("compare", "--run-dir", tmp_path / "run", "--json")
     assert "result: gain on code" not in compared.err and "result: retrieval" not in compared.err
@@ -178,7 +190,10 @@ def test_a_base_too_small_for_recall_is_refused_before_the_long_prefill(cli, tmp
     assert found.code == 2 and "too few for recall" in found.err and "model:" not in found.err
 
 
-def test_the_plan_prices_a_mixed_gate_at_little_more_than_one_prefill():
+def test_the_plan_prices_a_mixed_gate_at_two_prefills_or_with_its_suite_at_one():
     costs, gate = Costs(Pace(0, 1, 0, 0, 0, 0), 8192), GateSettings(context=ON, recall=ON, far_loss=ON)
     apart = costs.gate(gate.model_copy(update={"mixed_from": 10**6}), 256_000)
-    assert costs.gate(gate, 256_000) / apart == pytest.approx(1.2 / 4.2, abs=0.02)
+    assert costs.gate(gate, 256_000) / apart == pytest.approx(2.2 / 4.2, abs=0.02)
+    assert costs.gate(gate.model_copy(update={"haystack": "text"}), 256_000) / apart == pytest.approx(
+        1.2 / 4.2, abs=0.02
+    )

@@ -79,7 +79,10 @@ def _evaluate(
     def work(costs: Costs) -> float:
         costs = replace(costs, base_window=reference.manifest.window)
         if name == "mixed":
-            return sum(costs.gate(gate.model_copy(update={"mixed_from": at}), at) for at, gate in gates.items())
+            return sum(
+                costs.gate(gate.model_copy(update={"mixed_from": at, "haystack": "text"}), at)
+                for at, gate in gates.items()
+            )
         return sum(costs.measurements(gate, at) for at, gate in gates.items())
 
     estimate.check_evaluation(checkpoint.config, recipe.runtime, max(gates), work, decoding=not is_short)

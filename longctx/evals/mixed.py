@@ -1,4 +1,4 @@
-"""The suite, the gain, recall and far-token loss from one prefill, of a `mixed_haystack`. Apart they take four."""
+"""The gain, recall and far-token loss from one prefill, of a `mixed_haystack`. A suite in real text shares it too."""
 
 import functools
 import hashlib
@@ -40,7 +40,7 @@ class _Evaluator(SplicingEvaluator):
 @dataclass(frozen=True)
 class Found:
     trials: list[dict[str, Any]]
-    """The suite's."""
+    """The suite's longest, if it shared the haystack."""
     results: dict[str, Result]
 
 
@@ -140,7 +140,8 @@ class MixedPass:
             return work(decoder)
 
         found = {"whole": ctx.cache.get([key, "whole"], lambda: prefill()[1])}
-        parts = {"retrieval": self._suite, "recall": self._recall}
+        parts = {"retrieval": self._suite} if holds_suite(self.gate) else {}
+        parts["recall"] = self._recall
         parts |= {f"gain on {kind}": functools.partial(self._gain, kind) for kind in ("text", "code")}
         for name, work in parts.items():
             found[name] = ctx.cache.get([key, name], functools.partial(on_the_cache, name, work))
@@ -152,15 +153,23 @@ class MixedPass:
     def run(self) -> Found:
         found, about = self._read(), (self.model, self.ctx, self.gate, self.length)
         gain = context.measure(*about, mixed={kind: found[f"gain on {kind}"] for kind in context.KINDS})
-        gain.notes.append(f"The tests at {self.length:,} shared one haystack, which is half code and half test text.")
+        tests = (
+            f"{self.evaluator.prompter.suite.name}, " * holds_suite(self.gate) + "the gain, recall and far-token loss"
+        )
+        gain.notes.append(f"At {self.length:,}, {tests} shared one haystack, which is half code and half test text.")
         far = far_loss.judged(np.array(found["whole"]), np.array(found["near"]), *about[1:])
         results = gain, recall.measure(*about, mixed=found["recall"]), far
-        return Found(found["retrieval"], {each.name: each for each in results})
+        return Found(found.get("retrieval", []), {each.name: each for each in results})
+
+
+def holds_suite(gate: GateSettings) -> bool:
+    """A suite in its own filler is another test, and a chat template or whole trials need prompts of their own."""
+    return gate.haystack == "text" and not (gate.chat or gate.whole_trials)
 
 
 def is_wanted(gate: GateSettings, length: int, base_window: int) -> bool:
-    """A chat template or whole trials need prompts of their own, and one haystack holds only so many sets of facts."""
-    takes_all = all(getattr(gate, name).enabled for name in MEASURED) and not (gate.chat or gate.whole_trials)
+    """One haystack holds only so many sets of facts."""
+    takes_all = all(getattr(gate, name).enabled for name in MEASURED)
     fits = max(gate.recall.texts, gate.far_loss.texts) <= passes.SETS and length > base_window
     return takes_all and fits and length >= gate.mixed_from
 
@@ -177,6 +186,7 @@ def for_gate(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int
 
 def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int) -> Result:
     """All four as one result. Each of its rows and trials names its `test`."""
+    gate = gate.model_copy(update={"haystack": "text"})
     if isinstance(made := MixedPass.of(model, ctx, gate, length), str):
         raise LongctxError(f"There can be no mixed haystack of {length:,} tokens: {made}.")
     suite, done = made.evaluator.prompter.suite, list[dict[str, Any]]()
@@ -186,7 +196,14 @@ def measure(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int)
     [row], control = retrieval.tally(done := [*done, *found.trials])
     failures, limit = retrieval.failures([row], control, suite.min_accuracy), f"{suite.min_accuracy:.0%} or more"
     figures = [
-        Figure(f"{suite.name} at {length:,}", score(row), between(row["interval"], ".0%"), "", limit, not failures),
+        Figure(
+            f"{suite.name} in this text at {length:,}",
+            score(row),
+            between(row["interval"], ".0%"),
+            "",
+            limit,
+            not failures,
+        ),
         Figure(f"  {suite.name}: by quarter, first to last", by_quarter(row)),
     ]
     parts = [Result(suite.name, [row], figures, failures, trials=done), *found.results.values()]

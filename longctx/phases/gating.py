@@ -129,14 +129,14 @@ def gate(
 
         cache = ResultCache(ctx.folder.parent, after_round)
         others = [measure(cache) for measure in extras]
-        mixing = None
+        long_trials = []
         if measurements.enabled(settings):
             shared = EvalContext(
                 EvalModel("base", ctx.base, ctx.recipe.runtime), ctx.splits.test, ctx.recipe.seed, cache
             )
             mixing = mixed.for_gate(model, shared, settings, window)
             others += _measured(model, shared, settings, mixing.results if mixing else {})
-        long_trials = mixing.trials if mixing else []
+            long_trials = mixing.trials if mixing else []
         apart = len(trials) - len(long_trials)
         evaluator.run_all(model.decoder(), trials[:apart], done, after_round)
         done = [*done[:apart], *long_trials]
@@ -156,7 +156,7 @@ def gate(
         window=window,
         suite=suite.name,
         suite_version=suite.version,
-        haystack="mixed" if mixing else settings.haystack,
+        haystack="mixed" if long_trials else settings.haystack,
         min_accuracy=min_accuracy,
         results=_with_base(ctx, suite, results),
         control=control,

@@ -108,13 +108,10 @@ class Costs:
 
     def gate(self, gate: GateSettings, window: int) -> float:
         total = self.suite(gate, window) + self.measurements(gate, window)
-        return total - self.saved_by_mixing(window) * mixed.is_wanted(gate, window, self.base_window)
-
-    def saved_by_mixing(self, window: int) -> float:
-        """Of four long prefills, three are spared but for the end of one."""
-        return _SUSTAINED * (
-            3 * self.pace.prefill(window) - self.pace.prefill(window, window - mixed_haystack.CODE_ENDING)
-        )
+        if mixed.is_wanted(gate, window, self.base_window):
+            ending = self.pace.prefill(window, window - min(self.base_window, mixed_haystack.CODE_ENDING))
+            total -= _SUSTAINED * ((2 + mixed.holds_suite(gate)) * self.pace.prefill(window) - ending)
+        return total
 
     def adapted_search(self, settings: SearchSettings, train: TrainSettings) -> float:
         """Each seed and child trains for one window, and at most half of them go on each time the windows double."""
