@@ -90,7 +90,7 @@ class GateSettings(Settings):
     whole_trials: bool = False
     """Give every trial a prefill of its own. Otherwise all but one of the long trials are spliced into that one's."""
     mixed_from: Length = 65_536
-    """From this length on, the gain, recall, far-token loss and a suite in `text` share one haystack of text and code."""
+    """From this length on, the gain, recall, far-token loss and any suite in `text` share one mixed haystack."""
     context: ContextSettings = ContextSettings()
     questions: QuestionSettings = QuestionSettings()
     recall: RecallSettings = RecallSettings()
