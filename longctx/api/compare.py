@@ -95,10 +95,8 @@ def compare_run(
         for model in models:
             left = _switched(wanted, known, False) if model is base or model is result else wanted
             length = model.reads(exact[-1])
-            apart = priced.suite(left, length) * (not mixed.holds_suite(left))
-            mixes = mixed.is_wanted(left, length, base.window)
-            price = priced.gate(left, length) - apart if mixes else priced.measurements(left, length)
-            total += price - priced.measurements(left, base.window) / 2
+            total += priced.measurements(left, length) - priced.saved_by_mixing(left, length)
+            total -= priced.measurements(left, base.window) / 2
         return total
 
     estimate.check_evaluation(result.checkpoint.config, recipe.runtime, exact[-1], work)

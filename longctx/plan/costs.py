@@ -106,12 +106,15 @@ class Costs:
             total += 2 * self.chat * self._decoding(2 * rows, drift.CHAT_TOKENS, drift.CHAT_TOKENS)
         return _SUSTAINED * total
 
+    def saved_by_mixing(self, gate: GateSettings, window: int, with_suite: bool = False) -> float:
+        """Of `measurements`, and `with_suite` of `suite` too."""
+        if not mixed.is_wanted(gate, window, self.base_window):
+            return 0
+        ending = self.pace.prefill(window, window - min(self.base_window, mixed_haystack.CODE_ENDING))
+        return _SUSTAINED * ((2 + (with_suite and mixed.holds_suite(gate))) * self.pace.prefill(window) - ending)
+
     def gate(self, gate: GateSettings, window: int) -> float:
-        total = self.suite(gate, window) + self.measurements(gate, window)
-        if mixed.is_wanted(gate, window, self.base_window):
-            ending = self.pace.prefill(window, window - min(self.base_window, mixed_haystack.CODE_ENDING))
-            total -= _SUSTAINED * ((2 + mixed.holds_suite(gate)) * self.pace.prefill(window) - ending)
-        return total
+        return self.suite(gate, window) + self.measurements(gate, window) - self.saved_by_mixing(gate, window, True)
 
     def adapted_search(self, settings: SearchSettings, train: TrainSettings) -> float:
         """Each seed and child trains for one window, and at most half of them go on each time the windows double."""
