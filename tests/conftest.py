@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from support import TINY_RECIPE, prose, stock
+from support import TINY_RECIPE, prose, stock, write_books
 
 from longctx.cli import main
 from longctx.data.readers import Document
@@ -57,12 +57,7 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def books(tmp_path_factory):
-    root = tmp_path_factory.mktemp("books")
-    for offset, split in enumerate(["train", "validation", "test"]):
-        (root / split).mkdir()
-        for index in range(3):
-            (root / split / f"{index}.txt").write_text(prose(10 * offset + index, 900))
-    return root
+    return write_books(tmp_path_factory.mktemp("books"), 3, 900)
 
 
 @pytest.fixture(scope="session")

@@ -91,6 +91,15 @@ def prose(seed, words):
     return "".join(rng.choice(_WORDS) + rng.choice([" "] * 8 + [". ", ".\n"]) for _ in range(words))
 
 
+def write_books(root, count, words, first_seed=0):
+    """`count` texts in each split."""
+    for offset, split in enumerate(["train", "validation", "test"]):
+        (root / split).mkdir()
+        for index in range(count):
+            (root / split / f"{index}.txt").write_text(prose(first_seed + 10 * offset + index, words))
+    return root
+
+
 def stock(family="llama", **changes):
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **copy.deepcopy(SIZES | FAMILIES.get(family, {}) | changes))

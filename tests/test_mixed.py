@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import checkpoint_of, prose, stock
+from support import checkpoint_of, stock, write_books
 
 import longctx
 from longctx.config.sections.data import DataSettings
@@ -28,12 +28,7 @@ GATE = GateSettings(
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    root = tmp_path_factory.mktemp("library")
-    for offset, split in enumerate(["train", "validation", "test"]):
-        (root / split).mkdir()
-        for index in range(8):
-            (root / split / f"{index}.txt").write_text(prose(100 + 10 * offset + index, 3000))
-    return root
+    return write_books(tmp_path_factory.mktemp("library"), 8, 3000, first_seed=100)
 
 
 @pytest.fixture

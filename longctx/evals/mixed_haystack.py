@@ -102,9 +102,10 @@ def build(
 
     # Facts go into the test text, at even depths of the whole, though the ending has more than its share of that text.
     free = np.flatnonzero(labels[:plain] == _TEXT)
+    prose = ids[free]
     depths = [question.depth * plain for _, question in facts]
     wanted = np.interp(depths, [0, 2 * half, plain], [0, int(np.searchsorted(free, 2 * half)), len(free) - 1])
-    places = sorted(int(free[sentence_start(tokenizer, ids[free], round(at))]) for at in wanted)
+    places = sorted(int(free[sentence_start(tokenizer, prose, round(at))]) for at in wanted)
     needles = [needle for needle, _ in facts]
     marks = [np.full(len(needle), label) for needle, label in zip(needles, items["facts"], strict=True)]
     questions = [replace(each, depth=round(at / plain, 4)) for (_, each), at in zip(facts, places, strict=True)]
