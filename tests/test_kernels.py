@@ -178,8 +178,13 @@ def test_only_long_attention_is_rounded_to_integers_and_only_if_asked(monkeypatc
     assert 0 < (rounding.logits(tokens(1100)) - exact.logits(tokens(1100))).abs().max() < 0.02
     with rounding.at_own_precision():
         assert rounding.logits(tokens(1100)).equal(exact.logits(tokens(1100)))
-    chosen = [devices.chosen_precision(RuntimeSettings(precision=name)) for name in ("auto", "fastest", "int16")]
-    assert chosen == ["fp32", "int16", "int16"] and "int16 kernel" in devices.check(rounding.settings)
+    coarser = ours(model, precision="int8")
+    assert coarser.logits(tokens(1000)).equal(exact.logits(tokens(1000)))
+    assert 0 < (coarser.logits(tokens(1100)) - rounding.logits(tokens(1100))).abs().max() < 0.1
+    names = ("auto", "fastest", "int16", "int8")
+    chosen = [devices.chosen_precision(RuntimeSettings(precision=name)) for name in names]
+    assert chosen == ["fp32", "int16", "int16", "int8"] and "int16 kernel" in devices.check(rounding.settings)
+    assert "int8 kernel" in devices.check(coarser.settings)
     assert devices.chosen_precision(RuntimeSettings(precision="int16", attention="sdpa")) == "fp32"
 
 
@@ -247,3 +252,60 @@ def test_without_llvmlite_attention_falls_back_to_sdpa_and_says_what_that_costs(
     monkeypatch.setattr(jit, "obstacle", jit.obstacle.__wrapped__)
     assert re.search(r"SDPA \(llvmlite does not import; .* times as fast", devices.check(RuntimeSettings()))
     assert not kernels.covers(*inputs(1, 4, 2, 600, 600))
+
+
+@pytest.fixture
+def int8(monkeypatch):
+    """The kernel for faint blocks, on any input."""
+    monkeypatch.setattr(targets, "fastest", lambda _bf16: targets.AVX2_INT8)
+    return kernels.attention
+
+
+def behind_a_sink(*shape, **options):
+    """The first key has a logit of 8 at a scale of 1/8, so that the blocks after its own are faint."""
+    q, k, v = inputs(*shape, **options)
+    q[..., 0], k[..., 0], k[:, :, 0] = 8, 0, 0
+    k[:, :, 0, 0] = 8
+    return q, k, v
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(64, torch.float32), (8, torch.float32), (40, torch.bfloat16)])
+def test_bytes_agree_with_sdpa_on_odd_shapes_chunks_and_windows(int8, width, dtype):
+    for *shape, causal, window in [*CASES, (1, 3, 1, 50, 3001, True, None), (1, 2, 2, 33, 2500, True, 2000)]:
+        call = (*behind_a_sink(*shape, width=width, dtype=dtype), causal, 0.125, window)
+        torch.testing.assert_close(int8(*call), expected(*call), atol=1e-2, rtol=0, check_dtype=False)
+
+
+def test_faint_keys_are_rounded_to_bytes_without_bias_and_a_strong_one_is_not(int8):
+    q, k, v = behind_a_sink(1, 2, 1, 40, 4000)
+    v[:, :, : flash.BLOCK], v[..., 1] = 0, v[..., 1] + 2
+
+    def error(features):
+        found, exact = (attention(q, k, v, False, 0.125)[0][..., features] for attention in (int8, expected))
+        return (found - exact).norm() / exact.norm()
+
+    assert 5e-3 < error(slice(2, None)) < 4e-2 and error(1) < 4e-3
+    k[:, :, 3000] = 1.5 * k[:, :, 0]
+    assert error(slice(2, None)) < 1e-3
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1, -1, 1e12])
+@pytest.mark.parametrize("alike", [1, 2, 4, 128])
+def test_no_sum_of_bytes_overflows_where_weights_and_values_are_largest_together(int8, size, alike):
+    q, k, v = behind_a_sink(1, 1, 1, 16, 4 * flash.BLOCK)
+    chosen = torch.arange(k.shape[2]) % flash.BLOCK % (flash.BLOCK // alike) == 0
+    q[..., 1:], k[:, :, 1:, 0], v[:] = 0, torch.where(chosen, 0, -30)[1:], size * chosen[:, None]
+    v[:, :, : flash.BLOCK] = 0
+    call = (q, k, v, False, 0.125)
+    torch.testing.assert_close(int8(*call)[0].double(), expected(*call)[0], atol=1e-20, rtol=4e-2)
+
+
+@pytest.mark.parametrize("spoilt", range(3))
+def test_bytes_hide_no_nan_and_give_the_same_bits_on_any_threads(int8, threads, spoilt):
+    tensors, found = behind_a_sink(1, 3, 1, 300, 900), []
+    for count in (1, 3):
+        threads(count)
+        found.append(int8(*tensors, True, 0.125)[0])
+    assert found[0].equal(found[1])
+    tensors[spoilt][0, 0, 290, 5] = torch.nan
+    assert int8(*tensors, True, 0.125)[0][0, 0, 290, 5].isnan()

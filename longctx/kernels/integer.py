@@ -20,20 +20,20 @@ _LONGEST = 46_000
 """The norm of a query or a key, so that their product fits in 32 bits."""
 _LONGEST_FEATURE = 11_500
 """The norm of one feature over a block, so that its product with a block of the largest weights does."""
-_SMALLEST_UNIT = 1e-18
+SMALLEST_UNIT = 1e-18
 """The product of two is still a normal number."""
 _UNROLL = 2
 
 
 def source(target: Target, width: int, stored_in_bf16: bool) -> str:
-    return str(_IntegerKernel(target, width, stored_in_bf16).function)
+    return str(IntegerKernel(target, width, stored_in_bf16).function)
 
 
 def _integers(array: Array) -> Array:
     return Array(array.address, "i32")
 
 
-def _rounded(x: Value) -> Value:
+def rounded(x: Value) -> Value:
     return (x + ROUNDING).bits() - x.like(ROUNDING).bits()
 
 
@@ -45,32 +45,32 @@ def _halves(words: Value) -> Value:
     return words.cast("bitcast", "i16", 2 * words.lanes)
 
 
-def _dot(first: Value, second: Value) -> Value:
+def dot(first: Value, second: Value) -> Value:
     """Of each word's two halves."""
     returned = first.function.constant(0, "i32", first.lanes // 2)
     return first.function.call("llvm.x86.avx2.pmadd.wd", [first, second], returned)
 
 
-def _magnitudes(x: Value) -> Value:
+def magnitudes(x: Value) -> Value:
     """As bits, which sort a NaN above all. So it spoils the unit, and is not hidden."""
     return x.bits() & 0x7FFFFFFF
 
 
-def _unit(magnitudes: Value) -> Value:
+def _unit(bounds: Value) -> Value:
     """For vectors whose elements are at most these."""
-    largest = magnitudes.reduce("smax").floats().max(_SMALLEST_UNIT)
-    shares = magnitudes.floats() / largest.splat(magnitudes.lanes)
-    squares = (_rounded(shares * shares * 2**20) + 1).reduce("add").cast("sitofp", "float") / 2**20
-    return (largest * (squares.intrinsic("sqrt") / _LONGEST).max(1 / _LARGEST)).max(_SMALLEST_UNIT)
+    largest = bounds.reduce("smax").floats().max(SMALLEST_UNIT)
+    shares = bounds.floats() / largest.splat(bounds.lanes)
+    squares = (rounded(shares * shares * 2**20) + 1).reduce("add").cast("sitofp", "float") / 2**20
+    return (largest * (squares.intrinsic("sqrt") / _LONGEST).max(1 / _LARGEST)).max(SMALLEST_UNIT)
 
 
 def _paired(parts: list[Value]) -> tuple[Value, Value, Value]:
     """Four vectors as two of words, and their cross terms."""
-    a, b, c, d = map(_rounded, parts)
+    a, b, c, d = map(rounded, parts)
     return _word(a, b), _word(c, d), a * c + b * d
 
 
-class _IntegerKernel(Kernel):
+class IntegerKernel(Kernel):
     """Words take half of the room that fp32 does. The units and the negated cross terms lie in the other half."""
 
     def _padded(self, count: Value) -> Value:
@@ -93,7 +93,7 @@ class _IntegerKernel(Kernel):
 
     def _pack_query(self, query: Array, scale: Value, lane: Array) -> None:
         f, size = self.function, self.target.tile
-        unit = _unit(_magnitudes(self._read(query, 0, self.width) * scale.splat(self.width)))
+        unit = _unit(magnitudes(self._read(query, 0, self.width) * scale.splat(self.width)))
         words, (crosses, units) = f.local("i32", self.width // 2), self._extras(lane, size, size)
         crosses.store(0, self._pack_vector(query, scale / unit, words))
         units.store(0, unit)
@@ -110,26 +110,27 @@ class _IntegerKernel(Kernel):
         f, (crosses, units) = self.function, self._extras(self.keys, BLOCK, BLOCK)
         largest = Variable(f.constant(0, "i32", self.width))
         with f.range(block, block + count) as token:
-            largest.set(largest.get().max(_magnitudes(self._read(self._token("k", self.head, token), 0, self.width))))
+            largest.set(largest.get().max(magnitudes(self._read(self._token("k", self.head, token), 0, self.width))))
         units.store(0, unit := _unit(largest.get()))
         factor = unit.like(1) / unit
         with f.range(0, self._padded(count)) as index:
             key = self._token("k", self.head, block + index.min(count - 1))
             crosses.store(index, self._pack_vector(key, factor, self.keys + index * (self.width // 2)))
 
+    def _value(self, block: Value, count: Value, index: Value, feature: int, lanes: int) -> Value:
+        """The last of a block's `count` values is repeated to fill it."""
+        return self._read(self._token("v", self.head, block + index.min(count - 1)), feature, lanes)
+
     def _pack_values(self, block: Value, count: Value, feature: int, lanes: int) -> None:
         f, (crosses, units) = self.function, self._extras(self.values, BLOCK, self.width)
         squares, cross = Variable(f.constant(0, "float", lanes)), Variable(f.constant(0, "i32", lanes))
 
-        def value(index: Value) -> Value:
-            return self._read(self._token("v", self.head, block + index.min(count - 1)), feature, lanes)
-
         with f.range(0, self._padded(count)) as index:
-            squares.set((x := value(index)).intrinsic("fma", x, squares.get()))
-        unit = squares.get().intrinsic("sqrt").max(_SMALLEST_UNIT) * (1 / _LONGEST_FEATURE)
+            squares.set((x := self._value(block, count, index, feature, lanes)).intrinsic("fma", x, squares.get()))
+        unit = squares.get().intrinsic("sqrt").max(SMALLEST_UNIT) * (1 / _LONGEST_FEATURE)
         factor = unit.like(1) / unit
         with f.range(0, self._padded(count), 4) as index:
-            *words, term = _paired([value(index + n) * factor for n in range(4)])
+            *words, term = _paired([self._value(block, count, index + n, feature, lanes) * factor for n in range(4)])
             for row, word in enumerate(words):
                 self.values.store(index * (self.width // 2) + (row * self.width + feature), word)
             cross.set(cross.get() - term)
@@ -149,7 +150,7 @@ class _IntegerKernel(Kernel):
                 for row, totals in enumerate(sums):
                     a1, a2 = (_halves(left.load(row * strides[0] + at * strides[1]).splat(lanes)) for at in pair)
                     for total, (b1, b2) in zip(totals, vectors, strict=True):
-                        total.set(total.get() + _dot(a1 + b2, a2 + b1))
+                        total.set(total.get() + dot(a1 + b2, a2 + b1))
         return [[total.get().cast("sitofp", "float") for total in totals] for totals in sums]
 
     def _crossed(self, rows: Array, columns: list[Value]) -> list[list[Value]]:
@@ -176,17 +177,23 @@ class _IntegerKernel(Kernel):
             for row, word in enumerate(words):
                 scores.store(key * (size // 2) + row * size, word)
             first, second = map(_halves, words)
-            total.set(total.get() + _dot(first + second, first.like(1)))
-            cross.set(cross.get() - _dot(first, second))
+            total.set(total.get() + dot(first + second, first.like(1)))
+            cross.set(cross.get() - dot(first, second))
         return total.get().cast("sitofp", "float"), cross.get()
+
+    def _unit_and_peak(self, tile: Value, column: int, highest: Value) -> tuple[Value, Value]:
+        """What 1 in a column's scores stands for, and its `highest` as a logit."""
+        size, lanes = self.target.tile, self.target.lanes
+        own = self._extras(self._tile(tile)[0], size, size)[1].load(column, lanes)
+        unit = own * self._extras(self.keys, BLOCK, BLOCK)[1].load().splat(lanes)
+        return unit, (highest * unit).max(-3e38)
 
     def _add_values(self, tile: Value, count: Value, peaks: list[Value]) -> None:
         size, lanes = self.target.tile, self.target.lanes
-        queries, output, maxima, totals, _ = self._tile(tile)
-        key_unit, crosses, factors = self._extras(self.keys, BLOCK, BLOCK)[1].load().splat(lanes), [], []
+        _, output, maxima, totals, _ = self._tile(tile)
+        crosses, factors = [], []
         for column, highest in zip(self.columns, peaks, strict=True):
-            unit = self._extras(queries, size, size)[1].load(column, lanes) * key_unit
-            peak, before = (highest * unit).max(-3e38), maxima.load(column, lanes)
+            (unit, peak), before = self._unit_and_peak(tile, column, highest), maxima.load(column, lanes)
             added, cross = self._weights(self.scores + column, unit, peak)
             maxima.store(column, after := peak.max(before))
             decay, share = self._exp2([before - after, peak - after])

@@ -8,7 +8,7 @@ import struct
 import torch
 from torch import Tensor
 
-from longctx.kernels import flash, integer, jit, targets
+from longctx.kernels import faint, flash, integer, jit, targets
 
 _FEWEST_OPERATIONS = 2**28
 """In one row. Less is not worth compiling for."""
@@ -19,6 +19,8 @@ _INT16_KEYS, _INT16_QUERIES = 1024, 256
 _WIDEST = 256
 _TASK_BYTES = 2**18
 """Of queries and outputs, which stay in the L2 cache while the keys go by."""
+_INTEGER_TASK_SCALE = 4
+"""Packing a block as integers costs more than the cache misses of a task this many times as large."""
 _OPERATIONS_PER_CALL = 2**35
 """For each thread. Python handles a signal only between calls."""
 
@@ -45,20 +47,22 @@ def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return queries >= _FEWEST_QUERIES and operations >= _FEWEST_OPERATIONS and targets.fastest() is not None
 
 
-def _target(bf16: bool, int16: bool) -> targets.Target | None:
-    return targets.AVX2_INT16 if int16 and targets.prefers_int16() else targets.fastest(bf16)
+def _target(bf16: bool, int16: bool, int8: bool) -> targets.Target | None:
+    if (int16 or int8) and targets.prefers_int16():
+        return targets.AVX2_INT8 if int8 else targets.AVX2_INT16
+    return targets.fastest(bf16)
 
 
-def describe(bf16: bool, int16: bool = False) -> str:
+def describe(bf16: bool, int16: bool = False, int8: bool = False) -> str:
     """What runs attention on this CPU."""
-    if target := _target(bf16, int16):
+    if target := _target(bf16, int16, int8):
         return f"longctx's {target.name} kernel in prefill, else SDPA"
     return f"SDPA ({jit.obstacle() or 'the CPU has no AVX2'}; longctx's AVX2 kernel is about 1.3 times as fast)"
 
 
 @functools.cache
 def compiled(target: targets.Target, width: int, stored_in_bf16: bool) -> jit.Compiled:
-    source = integer.source if target.int16 else flash.source
+    source = faint.source if target.int8 else integer.source if target.int16 else flash.source
     return jit.Compiled(source(target, width, stored_in_bf16), flash.NAME, target.features)
 
 
@@ -71,16 +75,17 @@ def attention(
     window: int | None = None,
     bf16: bool = False,
     int16: bool = False,
+    int8: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log of each query's softmax total in fp32. Tensors are [rows, heads, tokens, width].
 
     Causal queries are the last of the keys' tokens, and each sees at most `window` keys. With `bf16`, or with inputs in
     bf16, the products round to it on a CPU where that is faster. `int16` does the same for 16-bit integers, on long
-    inputs. The result does not depend on the number of threads.
+    inputs, and `int8` also takes bytes for faint keys. The result does not depend on the number of threads.
     """
     fits = _fits(q, k, v)
-    int16 = int16 and fits and k.shape[2] > _INT16_KEYS and q.shape[2] * q.shape[1] // k.shape[1] > _INT16_QUERIES
-    target = _target(bf16 or q.dtype == torch.bfloat16, int16)
+    long = fits and k.shape[2] > _INT16_KEYS and q.shape[2] * q.shape[1] // k.shape[1] > _INT16_QUERIES
+    target = _target(bf16 or q.dtype == torch.bfloat16, int16 and long, int8 and long)
     if target is None or not fits:
         raise ValueError("The attention kernel does not take these tensors on this CPU. Ask `covers` first.")
     (rows, heads, queries, width), (_, key_heads, keys, _) = q.shape, k.shape
@@ -89,7 +94,7 @@ def attention(
     threads, group = torch.get_num_threads(), heads // key_heads
 
     head_tiles = math.ceil(queries * group / target.tile)
-    most = max(1, _TASK_BYTES // (4 * flash.tile_size(target, width)))
+    most = max(1, _TASK_BYTES * (_INTEGER_TASK_SCALE if target.int16 else 1) // (4 * flash.tile_size(target, width)))
     whole_turns = threads // math.gcd(threads, rows * key_heads)  # tasks of a head that give each thread as many
     tiles = math.ceil(head_tiles / (whole_turns * math.ceil(head_tiles / most / whole_turns)))
     tasks = rows * key_heads * math.ceil(head_tiles / tiles)

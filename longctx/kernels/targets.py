@@ -1,7 +1,7 @@
 """The instruction sets that the attention kernel is written for, and which of them this CPU has."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from longctx.kernels import jit
@@ -18,6 +18,7 @@ class Target:
     rows: int
     bf16: bool = False
     int16: bool = False
+    int8: bool = False
 
     @property
     def tile(self) -> int:
@@ -28,6 +29,7 @@ class Target:
 _AVX512 = ("avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl")
 AVX2 = Target("AVX2", ("avx2", "fma"), lanes=8, vectors=3, rows=4)
 AVX2_INT16 = Target("AVX2 int16", AVX2.features, lanes=8, vectors=2, rows=4, int16=True)
+AVX2_INT8 = replace(AVX2_INT16, name="AVX2 int8", int8=True)
 AVX512 = Target("AVX-512", _AVX512, lanes=16, vectors=3, rows=8)
 AVX512_BF16 = Target("AVX512-BF16", (*_AVX512, "avx512bf16"), lanes=16, vectors=3, rows=8, bf16=True)
 
@@ -39,9 +41,10 @@ def is_amd() -> bool:
 
 
 def available() -> list[Target]:
-    """The fastest first, but for the integer kernel, which has to be asked for."""
+    """The fastest first, but for the integer kernels, which have to be asked for."""
     features = frozenset() if jit.obstacle() else jit.host_features()
-    return [target for target in (AVX512_BF16, AVX512, AVX2, AVX2_INT16) if features.issuperset(target.features)]
+    every = (AVX512_BF16, AVX512, AVX2, AVX2_INT16, AVX2_INT8)
+    return [target for target in every if features.issuperset(target.features)]
 
 
 def fastest(bf16: bool = False) -> Target | None:

@@ -151,7 +151,7 @@ def _repeat_heads(q: Tensor, x: Tensor) -> Tensor:
 
 
 def _rounding(kernel: torch.dtype) -> dict[str, bool]:
-    return {"bf16": kernel == torch.bfloat16, "int16": kernel == torch.int16}
+    return {"bf16": kernel == torch.bfloat16, "int16": kernel == torch.int16, "int8": kernel == torch.int8}
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, args: AttentionArgs, **options: Any) -> Tensor:

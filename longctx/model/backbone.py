@@ -38,7 +38,7 @@ class Backbone(nn.Module):
         """Run rows in pieces of this length, carrying a recurrent state from each to the next."""
         self._no_split_modules = model._no_split_modules  # the units that FSDP shards
         self._dtype = devices.DTYPES[devices.precision(self.settings)]
-        self._int16 = devices.rounds_to_int16(self.settings)
+        self._integers = devices.attention_integers(self.settings)
         flash = devices.flash_attention(self.settings)
         self._flash = None if isinstance(flash, str) or devices.context_parallel_size() > 1 else flash
         self._softcap = getattr(self.config, "final_logit_softcapping", None)
@@ -137,17 +137,17 @@ class Backbone(nn.Module):
     @contextmanager
     def at_own_precision(self) -> Iterator[None]:
         """Without autocast, as stock transformers would run it."""
-        usual = self._dtype, self._flash, self._int16
-        self._dtype, self._flash, self._int16 = torch.float32, None, False
+        usual = self._dtype, self._flash, self._integers
+        self._dtype, self._flash, self._integers = torch.float32, None, None
         try:
             yield
         finally:
-            self._dtype, self._flash, self._int16 = usual
+            self._dtype, self._flash, self._integers = usual
 
     @property
     def kernel(self) -> torch.dtype | None:
         """As `AttentionArgs.kernel`."""
-        return None if self.settings.attention == "sdpa" else torch.int16 if self._int16 else self._dtype
+        return None if self.settings.attention == "sdpa" else self._integers or self._dtype
 
     def attention_args(self, batch: Batch) -> AttentionArgs:
         args = AttentionArgs(

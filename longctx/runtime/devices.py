@@ -33,6 +33,7 @@ KEPT_WHEN_FREED = GIB
 _WORTH_ROUNDING = 1.5
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_INTEGERS = {"fastest": torch.int16, "int16": torch.int16, "int8": torch.int8}
 
 
 def device() -> torch.device:
@@ -65,15 +66,17 @@ def precision(settings: RuntimeSettings) -> str:
     return "bf16" if on_gpu() and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 
-def rounds_to_int16(settings: RuntimeSettings) -> bool:
-    """Whether long attention takes the integer kernel. All else is then in fp32."""
-    wanted = settings.precision in ("int16", "fastest") and settings.attention == "auto" and not on_gpu()
-    return wanted and precision(settings) == "fp32" and kernels.prefers_int16()
+def attention_integers(settings: RuntimeSettings) -> torch.dtype | None:
+    """The narrowest that long attention rounds to, if it takes an integer kernel. All else is then in fp32."""
+    wanted = settings.precision in _INTEGERS and settings.attention == "auto" and not on_gpu()
+    taken = wanted and precision(settings) == "fp32" and kernels.prefers_int16()
+    return _INTEGERS[settings.precision] if taken else None
 
 
 def chosen_precision(settings: RuntimeSettings) -> str:
     """The value of `runtime.precision` that names what these settings come to here."""
-    return "int16" if rounds_to_int16(settings) else precision(settings)
+    integers = attention_integers(settings)
+    return f"int{torch.iinfo(integers).bits}" if integers else precision(settings)
 
 
 @functools.cache
@@ -135,7 +138,7 @@ def check(settings: RuntimeSettings) -> str:
     name = torch.cuda.get_device_name(device()) if on_gpu() else f"CPU, {torch.get_num_threads()} threads"
     attention = f"SDPA ({flash})" if isinstance(flash, str) else "flash-attn"
     if settings.attention == "auto" and not on_gpu():
-        attention = kernels.describe(precision(settings) == "bf16", rounds_to_int16(settings))
+        attention = kernels.describe(*(chosen_precision(settings) == name for name in ("bf16", "int16", "int8")))
     reason = f". No GPU is used: {why}" if (why := why_no_gpu()) else ""
     return f"{processes.count()} x {name}; {precision(settings)}; attention by {attention}{reason}"
 

@@ -9,7 +9,7 @@ from longctx.config.sections.base import Positive, Settings, Weight, Whole
 
 
 class RuntimeSettings(Settings):
-    precision: Literal["auto", "fastest", "fp32", "bf16", "fp16", "int16"] = "auto"
+    precision: Literal["auto", "fastest", "fp32", "bf16", "fp16", "int16", "int8"] = "auto"
     """`auto` is bf16 on a GPU that has it, else fp32. `fastest` may be bf16 or int16 on a CPU. What trains is fp32."""
     frozen_weights: Literal["auto", "fp32", "bf16", "4bit"] = "auto"
     """How frozen weights are held. `auto` is `precision` on a GPU, and on a CPU keeps a large bf16 model as it is."""
