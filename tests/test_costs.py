@@ -14,6 +14,7 @@ from longctx.config import recipes
 from longctx.config.sections.gate import GateSettings
 from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.stage import stages_of
+from longctx.kernels import targets
 from longctx.model.decode import Decoder
 from longctx.plan import pace
 from longctx.plan.budget import Schedule
@@ -40,10 +41,10 @@ def test_a_drill_is_priced_by_the_facts_that_it_has_on_this_base():
     assert wide / narrow == pytest.approx((24 / 3) / (8 / 2))
 
 
-def schedule_of(targets, minutes):
-    changes = [f"extend.targets={targets}", f"minutes={minutes}", "model.source=base"]
+def schedule_of(lengths, minutes):
+    changes = [f"extend.targets={lengths}", f"minutes={minutes}", "model.source=base"]
     recipe = recipes.check_recipe(recipes.apply_overrides(recipes.read_recipe("distil"), changes))
-    return Schedule(recipe, windows_of(stages_of(recipe, 2048), 2048, max(targets)), SMOL, ())
+    return Schedule(recipe, windows_of(stages_of(recipe, 2048), 2048, max(lengths)), SMOL, ())
 
 
 def test_a_thin_budget_names_the_minutes_that_give_each_stage_200_steps():
@@ -80,7 +81,28 @@ def test_a_long_evaluation_first_says_how_many_days_it_takes(cli, tiny_base, boo
     command = ["eval", name, "--ckpt", tiny_base, "--data", books, "--lengths", 2000]
     assert "It takes" not in cli(*command).err
     monkeypatch.setattr(devices, "cpu_flops", lambda: 1000.0)
+    monkeypatch.setattr("longctx.plan.estimate.kernel_flops", lambda _: 1000.0)
     assert " days. A shorter length, fewer trials or a GPU would shorten it." in cli(*command).err
+
+
+def test_a_long_gate_is_priced_at_the_speed_of_the_attention_kernel(tiny_base, monkeypatch):
+    monkeypatch.setattr(devices, "on_gpu", lambda: False)
+    monkeypatch.setattr(devices, "cpu_flops", lambda: 1e10)
+
+    def planned(rate, *changes):
+        monkeypatch.setattr("longctx.plan.estimate.kernel_flops", lambda _: rate)
+        return longctx.plan_run(model=tiny_base, target=256_000, overrides=changes)
+
+    without, slow, fast, instant = map(planned, (None, 7e9, 14e9, 1e99))
+    assert slow.minutes == pytest.approx(without.minutes) and slow.minutes > 2 * instant.minutes
+    assert slow.minutes - instant.minutes == pytest.approx(2 * (fast.minutes - instant.minutes), rel=1e-3)
+    assert [phase.flops for _, phase in slow.phases] == [phase.flops for _, phase in fast.phases]
+    assert planned(7e9, "extend.gate.deferred=true", "recover.gate.deferred=true").minutes < instant.minutes
+
+
+def test_the_kernel_is_timed_only_where_it_runs():
+    assert pace.kernel_flops(RuntimeSettings(attention="sdpa")) is None
+    assert (pace.kernel_flops(RuntimeSettings()) is None) == (not targets.available())
 
 
 def test_the_planned_cache_is_what_a_cpu_holds_under_bf16(tiny_base):

@@ -146,6 +146,9 @@ def export_checkpoint(
             scale = geometry.base_scale * manifest.factors.attention_scale
             notes.append(f"A CSV holds only the factors. Use them with an attention scale of {scale:.6g}.")
     if (verdict := checkpoint.verdict) and not verdict.passed:
-        notes.append(f"Warning: this checkpoint failed its gate ({'; '.join(verdict.failures)}).")
+        failed = f"failed its gate ({'; '.join(verdict.failures)})"
+        notes.append(
+            f"Warning: this checkpoint {'is untested: its gate was deferred' if verdict.deferred else failed}."
+        )
     source = str(Path(checkpoint.source).resolve())
     return {"path": str(path), "checkpoint": source, "format": format, "differences": gaps, "notes": notes}

@@ -84,6 +84,9 @@ def _next_command(stages: Sequence[StageStatus], run_dir: Path) -> str:
     folder = files.shell_word(run_dir)
     flag = "" if run_dir == Path(DEFAULT_RUN_DIR) else f" --run-dir {folder}"
     waiting = next((stage for stage in stages if not stage.usable), None)
+    if waiting is None and (last := stages[-1]).verdict and last.verdict.deferred:
+        key = last.stage.spellings("gate.deferred")[0]
+        return f"longctx {RunFolder(run_dir).command_for(last.stage)}{flag} --set {key}=false"
     if waiting is None:
         return f"longctx export --ckpt {folder} --format hf --out {files.shell_word(f'{run_dir}-hf')}"
     if waiting.state in ("running", "failed"):

@@ -114,6 +114,7 @@ def _made_with(checkpoint: Checkpoint) -> list[str]:
 
 def model_card(name: str, checkpoint: Checkpoint, two_sets: bool, notes: Sequence[str]) -> str:
     manifest, verdict = checkpoint.manifest, checkpoint.verdict
+    verdict = None if verdict and verdict.deferred else verdict
     window, path = manifest.window, shlex.quote(name)
     outcome = "It has not been gated." if verdict is None else _OUTCOMES[verdict.outcome]
     limits = [f"Nothing was tested beyond {window:,} tokens.", *notes]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from longctx import files
@@ -51,6 +51,11 @@ def check(ctx: StageContext, base: Base, window: int) -> None:
             corpus.require(min(settings.drift.length, base.window), "a drift window")
 
 
+def _base_verdict(ctx: StageContext) -> Verdict | None:
+    found = Verdict.read(ctx.folder.parent / PRETRAIN.name) if ctx.stage != PRETRAIN else None
+    return None if found and found.deferred else found
+
+
 def _weakenings(settings: Any, suite: Suite, results: list[dict[str, Any]], min_accuracy: float) -> list[str]:
     """Each way in which this gate asks less than the standard one, whether the recipe or a suite's file set it."""
     standard = load_suite(suite.name if suite.name in tables.bundled_names("eval") else "passkey")
@@ -85,7 +90,7 @@ def _notes(ctx: StageContext, suite: Suite, results: list[dict[str, Any]], min_a
         notes.append("The gates ran on 4-bit weights. The checkpoint and its exports hold the base's own precision.")
     if weakenings := _weakenings(ctx.settings, suite, results, min_accuracy):
         notes.append(f"The gate of {ctx.stage} was weaker than the standard: {'; '.join(weakenings)}.")
-    base = Verdict.read(ctx.folder.parent / PRETRAIN.name) if ctx.stage != PRETRAIN else None
+    base = _base_verdict(ctx)
     if base and base.failures and any(row["accuracy"] < min_accuracy for row in results):
         notes.append(f"The base itself fails in its own window ({base.summary()}), before any extension.")
     return notes
@@ -101,8 +106,15 @@ def _measured(
 
 
 def _with_base(ctx: StageContext, suite: Suite, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    base = Verdict.read(ctx.folder.parent / PRETRAIN.name) if ctx.stage != PRETRAIN else None
+    base = _base_verdict(ctx)
     return [row | {"base": base.results[-1]} for row in results] if base and base.suite == suite.name else results
+
+
+def _recorded(ctx: StageContext, verdict: Verdict) -> Verdict:
+    peak = devices.usage()["peak_memory_gib"]
+    verdict = replace(verdict, seconds=round(ctx.seconds, 1), peak_memory_gib=peak, finished=time.time())
+    processes.on_main(lambda: verdict.write(ctx.folder))
+    return verdict
 
 
 def gate(
@@ -113,6 +125,26 @@ def gate(
     window = checkpoint.manifest.window
     evaluator, trials = suite_trials(ctx, settings, window)
     suite = evaluator.prompter.suite
+    min_accuracy = suite.min_accuracy if settings.min_accuracy is None else settings.min_accuracy
+    searched = read_search(ctx.folder)
+    windows = {"search": searched and searched["windows"]["fit"], "train": trained_on}
+    unmeasured = Verdict(
+        stage=ctx.stage.name,
+        checkpoint_digest=checkpoint.digest,
+        window=window,
+        suite=suite.name,
+        suite_version=suite.version,
+        haystack=settings.haystack,
+        min_accuracy=min_accuracy,
+        results=[],
+        control={"trials": 0, "correct": 0},
+        trials=[],
+        failures=["it was deferred, so nothing was measured"],
+        gated=gated,
+        windows={phase: kind for phase, kind in windows.items() if kind},
+    )
+    if settings.deferred:
+        return _recorded(ctx, replace(unmeasured, accepted=True))
     tests = ", ".join([suite.name, *measurements.enabled(settings)])
     console.say(f"{ctx.label}: {'gate' if gated else 'measuring'}, {tests} at a true {window:,}")
     prefills = ctx.folder / STATE / "prefills"
@@ -146,30 +178,17 @@ def gate(
     ctx.metrics.rewind("gate", -1)
     for row in results:
         ctx.metrics.log("gate", row["length"], {"accuracy": row["accuracy"]})
-    min_accuracy = suite.min_accuracy if settings.min_accuracy is None else settings.min_accuracy
     failures = retrieval.failures(results, control, min_accuracy)
-    searched = read_search(ctx.folder)
-    windows = {"search": searched and searched["windows"]["fit"], "train": trained_on, "gate": "full"}
-    verdict = Verdict(
-        stage=ctx.stage.name,
-        checkpoint_digest=checkpoint.digest,
-        window=window,
-        suite=suite.name,
-        suite_version=suite.version,
+    verdict = replace(
+        unmeasured,
         haystack="mixed" if long_trials else settings.haystack,
-        min_accuracy=min_accuracy,
         results=_with_base(ctx, suite, results),
         control=control,
         trials=done,
         failures=[*failures, *(failure for result in others for failure in result.failures)],
-        gated=gated,
         notes=[*_notes(ctx, suite, results, min_accuracy), *(note for result in others for note in result.notes)],
-        windows={phase: kind for phase, kind in windows.items() if kind},
+        windows=unmeasured.windows | {"gate": "full"},
         perplexity=next((each.results[0] for each in others if each.name == "recovery"), {}),
-        seconds=round(ctx.seconds, 1),
-        peak_memory_gib=devices.usage()["peak_memory_gib"],
-        finished=time.time(),
         measurements=[asdict(result) for result in others],
     )
-    processes.on_main(lambda: verdict.write(ctx.folder))
-    return verdict
+    return _recorded(ctx, verdict)

@@ -90,6 +90,8 @@ class Schedule:
     def _add_gate(self, stage: Stage) -> float:
         """A budget never makes a gate smaller."""
         gate, window = stage.settings(self.recipe).gate, self.windows[stage]
+        if gate.deferred:
+            return 0
         trials, cost = gate.trials or load_suite(gate.suite).trials_at(window), self.costs.gate(gate, window)
         self.lines.append((f"{stage.label(pretrains=False)}: gate, with {gate.suite} trials: {trials}", cost))
         return cost

@@ -18,13 +18,14 @@ from longctx.errors import LongctxError, is_out_of_memory
 from longctx.plan.budget import distils
 from longctx.plan.costs import Costs
 from longctx.plan.memory import Hardware, MemoryModel, PhaseEstimate
-from longctx.plan.pace import Pace
+from longctx.plan.pace import Pace, kernel_flops
 from longctx.runtime import console, devices
 from longctx.runtime.devices import GIB
 
 _SURELY_TOO_LARGE = 1.2
 _HOPELESS = 4
 _WORTH_SAYING_MINUTES = 10
+_WORTH_TIMING_SECONDS = 60
 _SHORTER_RUN = "A shorter --target, fewer steps or a GPU"
 
 
@@ -106,9 +107,18 @@ def _operations(recipe: Recipe, model: MemoryModel, window: int) -> Pace:
     return Pace.in_operations(model.shape, model.inner_parameters, window, recipe.extend.train)
 
 
+def _seconds(recipe: Recipe, model: MemoryModel, window: int) -> Pace:
+    """A long prefill on a CPU is nearly all the attention kernel, whose speed a matrix product does not predict."""
+    operations, hardware = _operations(recipe, model, window), model.hardware
+    pace = operations.at_rate(hardware.flops * hardware.shards)
+    is_long = not hardware.gpu and pace.per_pair * window**2 > _WORTH_TIMING_SECONDS
+    if is_long and (rate := kernel_flops(model.runtime)):
+        return replace(pace, per_pair=operations.per_pair / rate / hardware.shards)
+    return pace
+
+
 def assumed_pace(recipe: Recipe, config: PreTrainedConfig, window: int, hardware: Hardware) -> Pace:
-    model = MemoryModel.of(config, recipe.runtime, hardware)
-    return _operations(recipe, model, window).at_rate(hardware.flops * hardware.shards)
+    return _seconds(recipe, MemoryModel.of(config, recipe.runtime, hardware), window)
 
 
 def _phases(
@@ -116,6 +126,7 @@ def _phases(
 ) -> Iterator[tuple[str, PhaseEstimate]]:
     base_window = model.base_window(recipe.model.window)
     costs = Costs(_operations(recipe, model, window), base_window)
+    times = Costs(_seconds(recipe, model, window), base_window)
     for stage in stages:
         first, settings = stage == PRETRAIN, stage.settings(recipe)
         length, span = stage.target or (base_window if first else window), stage.target or base_window
@@ -131,7 +142,9 @@ def _phases(
             row = 3 * train.skip_tokens if distils(stage, recipe) else train.row_tokens(base_window, target)
             flops = costs.training(train, train.step_count(row, epoch), target)
             yield stage.name, replace(model.training(train, base_window, target, epoch), flops=flops)
-        yield stage.name, replace(model.gate(length), flops=costs.gate(settings.gate, length))
+        if not settings.gate.deferred:
+            flops, seconds = (each.gate(settings.gate, length) for each in (costs, times))
+            yield stage.name, replace(model.gate(length), flops=flops, seconds=seconds)
 
 
 def _plan(recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: int) -> Plan:
@@ -142,7 +155,7 @@ def _plan(recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: i
         sizes.append(model.trained_bytes(stage.settings(recipe).train) if stage.trains(recipe) else sizes[-1])
     disk = sum(sizes[1:]) + sum(phase.disk for _, phase in phases)
     host = max(model.rewriting().host, *(phase.host if hardware.gpu else phase.peak for _, phase in phases))
-    minutes = sum(phase.flops for _, phase in phases) / hardware.flops / hardware.shards / 60
+    minutes = sum(phase.seconds or phase.flops / hardware.flops / hardware.shards for _, phase in phases) / 60
     plan = Plan(hardware.memory / GIB, phases, host_gib=host / GIB, disk_gib=disk / GIB, minutes=minutes)
     exported = max(sizes[-1], model.stored_bytes)
     plan = replace(plan, export_host_gib=model.exporting(exported) / GIB, export_disk_gib=exported / GIB)
@@ -281,6 +294,8 @@ def check_evaluation(
         raise LongctxError(
             f"{length:,} tokens need about {peak / GIB:.0f} GiB, and there are {memory / GIB:.0f}. Try {advice}."
         )
-    costs = Costs(_operations(Recipe(), model, length).at_rate(hardware.flops), model.base_window(length))
+    costs = Costs(
+        _seconds(Recipe(), replace(model, hardware=replace(hardware, shards=1)), length), model.base_window(length)
+    )
     if (minutes := work(costs) / 60) >= _WORTH_SAYING_MINUTES:
         console.say(f"It takes about {_duration(minutes, 'A shorter length, fewer trials or a GPU')}.")

@@ -67,6 +67,8 @@ class PhaseEstimate:
     """Bytes that it keeps in host memory beside a GPU's."""
     disk: float = 0
     """Bytes of its snapshots."""
+    seconds: float = 0
+    """If they do not follow from `flops` and the device's one rate."""
 
     @property
     def peak(self) -> float:

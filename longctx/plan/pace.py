@@ -12,10 +12,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from longctx import files
+from longctx import files, kernels
 from longctx.batch import Batch
 from longctx.config.schema import Recipe
 from longctx.config.sections.data import DataSettings
+from longctx.config.sections.runtime import RuntimeSettings
 from longctx.config.sections.train import TrainSettings
 from longctx.config.stage import Stage
 from longctx.data.splits import Splits
@@ -98,6 +99,23 @@ def _least_seconds(works: Sequence[Callable[[], object]]) -> list[float]:
     while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and np.sum(rounds) < _MORE_ROUNDS_SECONDS):
         rounds.append([_seconds(work) for work in works])
     return np.min(rounds, 0).tolist()
+
+
+@functools.cache
+def _kernel_flops(precision: str) -> float | None:
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, *shape, 64, generator=generator) for shape in ((4, 256), (1, 16_384), (1, 16_384)))
+    if not kernels.covers(q, k, v):
+        return None
+    q = q.repeat(1, 1, torch.get_num_threads(), 1)
+    rounding: dict[str, Any] = {name: name == precision for name in ("bf16", "int16", "int8")}
+    (seconds,) = _least_seconds([lambda: kernels.attention(q, k, v, False, 1 / 8, **rounding)])
+    return 4 * q.numel() * k.shape[2] / seconds
+
+
+def kernel_flops(runtime: RuntimeSettings) -> float | None:
+    """Of longctx's attention kernel each second, if it runs. Timing it takes about a second."""
+    return _kernel_flops(devices.chosen_precision(runtime)) if runtime.attention == "auto" else None
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from longctx import files
+from longctx.config import tables
 from longctx.config.schema import Recipe
 from longctx.config.stage import Stage
 from longctx.data.corpus import Corpus
@@ -14,6 +15,7 @@ from longctx.runtime import console
 from longctx.store.folder import STATE, RunFolder
 from longctx.store.lineage import CHAT_READING, ROLES, Origin
 from longctx.store.snapshots import damage, phase_of, snapshots_in
+from longctx.store.verdict import Verdict
 
 _MOST_NAMED = 8
 
@@ -42,7 +44,10 @@ def refuse_another_model(stored: Origin, stage: Stage, recipe: Recipe, folder: P
 def updated(
     stored: Origin, stage: Stage, recipe: Recipe, texts: Callable[[], Sequence[Corpus]], folder: Path
 ) -> Origin:
-    """The origin under today's recipe. Text may change only by a setting that asks for it, never by accident."""
+    """The origin under today's recipe. Text may change only by a setting that asks for it, never by accident.
+
+    Deferring a gate that has run changes nothing, so it neither loses a pass nor hides a failure.
+    """
     settings = stage.inputs(recipe)
     changed = stored.changes(settings)
     fingerprints = [corpus.fingerprint for corpus in texts()]
@@ -66,7 +71,10 @@ def updated(
             f"The text has changed since {folder} was started: its {differing[0]} part differs. Restore it, name its "
             "new place with --data, or use another folder."
         )
-    return replace(stored, data=fingerprints, settings=settings, chat_reading=CHAT_READING)
+    now = replace(stored, data=fingerprints, settings=settings, chat_reading=CHAT_READING)
+    undeferred = replace(now, settings=tables.merge(settings, {stage.kind: {"gate": {"deferred": False}}}))
+    has_run = (verdict := Verdict.read(folder)) is not None and not verdict.deferred
+    return undeferred if has_run and not stored.first_outdated(stage, undeferred) else now
 
 
 def outdated_phase(folder: RunFolder, stage: Stage, changed: Mapping[Stage, Origin]) -> str | None:

@@ -186,6 +186,9 @@ class Job:
         reasons = "; ".join(verdict.failures)
         if verdict.passed:
             console.say(f"{label} {verdict.outcome}: {verdict.summary()}.")
+        elif verdict.deferred:
+            again = self._setting(stage, "gate.deferred")
+            console.say(f"{label}'s gate is deferred, so nothing is known of it. To run it: {again}=false")
         elif accept or verdict.accepted:
             processes.on_main(lambda: replace(verdict, accepted=True).write(self.folder.of(stage)))
             console.say(f"{label} failed its gate ({reasons}), and goes on because that was accepted.")
@@ -193,17 +196,22 @@ class Job:
             sentences = [*verdict.notes, "Its checkpoint is kept.", *self._ways_on(stage, verdict)]
             raise GateFailed(f"{label} failed its gate: {reasons}. {' '.join(sentences)}")
 
+    def _setting(self, stage: Stage, key: str) -> str:
+        """The command that takes up a stage with one of its keys changed, up to the new value."""
+        alone = sum(each.kind == stage.kind for each in self.folder.started()) == 1
+        spellings, typed = stage.spellings(key), tables.flatten(self.request.overrides)
+        where, spelling = files.shell_word(self.folder.path), spellings[-(alone and spellings[0] not in typed)]
+        return f"longctx {self.folder.command_for(stage)} --run-dir {where} --set {spelling}"
+
     def _ways_on(self, stage: Stage, verdict: Verdict) -> Iterator[str]:
         """Commands for a failed stage."""
-        where = f"--run-dir {files.shell_word(self.folder.path)}"
-        again = f"longctx {self.folder.command_for(stage)} {where} --set"
-        alone = sum(each.kind == stage.kind for each in self.folder.started()) == 1
-        steps, whole = (stage.spellings(key)[-alone] for key in ("train.steps", "gate.whole_trials"))
+        steps, whole = (self._setting(stage, key) for key in ("train.steps", "gate.whole_trials"))
         if fails_by_splicing(verdict.trials, verdict.min_accuracy):
-            yield f"Spliced trials can be stricter. To give each a prefill of its own: {again} {whole}=true."
+            yield f"Spliced trials can be stricter. To give each a prefill of its own: {whole}=true."
         if stage.trains(self.request.recipe):
-            yield f"To train it for longer: {again} {steps}=N."
-        yield f"To go on anyway: longctx run {where} --accept-failed-gate {stage}"
+            yield f"To train it for longer: {steps}=N."
+        where = files.shell_word(self.folder.path)
+        yield f"To go on anyway: longctx run --run-dir {where} --accept-failed-gate {stage}"
 
     def go(self, chosen: Sequence[Stage], accept: Sequence[str], budgeted: Sequence[Stage] = ()) -> None:
         """Do the `chosen` stages. A budget covers those, or the `budgeted` ones if a later call is to do the rest."""

@@ -75,7 +75,9 @@ def summarise(folder: RunFolder, stages: Sequence[StageStatus]) -> Summary:
     waiting = [each.label for each in stages if not each.finished]
     shown = failed or next((each for each in reversed(stages) if each.finished), None)
     verdict = shown.verdict if shown else None
-    if shown and verdict and (failed or not (waiting or verdict.passed)):
+    if shown and verdict and verdict.deferred and not waiting:
+        headline = f"UNFINISHED: the gate of {shown.label} is deferred, so nothing has been measured."
+    elif shown and verdict and (failed or not (waiting or verdict.passed)):
         accepted = ", which was accepted" * verdict.accepted
         headline = f"FAILED: {shown.label} failed its gate{accepted}: {'; '.join(verdict.failures)}."
     elif waiting or not (shown and verdict):
@@ -84,6 +86,7 @@ def summarise(folder: RunFolder, stages: Sequence[StageStatus]) -> Summary:
         headline = f"PASSED: the model passed every gate of {shown.label} at {verdict.window:,} tokens."
     else:
         headline = f"MEASURED: {shown.label} has no gate to pass, at {verdict.window:,} tokens."
+    verdict = None if verdict and verdict.deferred else verdict
     is_another = result is not None and result != (shown and shown.checkpoint)
     return Summary(" ".join([headline, *[remark] * bool(is_another and remark)]), verdict, result, remark)
 

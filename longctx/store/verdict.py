@@ -48,6 +48,11 @@ class Verdict:
     def passed(self) -> bool:
         return bool(self.results) and not (self.gated and self.failures)
 
+    @property
+    def deferred(self) -> bool:
+        """It is stored as an accepted failure with no results, so that nothing takes it for a pass."""
+        return not self.results
+
     def __repr__(self) -> str:
         return f"Verdict({self.stage} {self.outcome}: {self.summary()}; failures={self.failures})"
 
@@ -74,16 +79,17 @@ class Verdict:
         return found
 
     def meanings(self) -> list[str]:
-        return meanings([*(result["name"] for result in self.measurements), self.suite])
+        return [] if self.deferred else meanings([*(result["name"] for result in self.measurements), self.suite])
 
     @property
     def outcome(self) -> str:
         if self.passed:
             return "passed" if self.gated else "measured"
-        return "failed, accepted" if self.accepted else "failed"
+        return "deferred" if self.deferred else "failed, accepted" if self.accepted else "failed"
 
     def lineage_entry(self) -> dict[str, Any]:
-        return {"gate": self.summary(), "outcome": self.outcome, "accepted_failed_gate": self.accepted}
+        measured = {} if self.deferred else {"gate": self.summary()}
+        return measured | {"outcome": self.outcome, "accepted_failed_gate": self.accepted}
 
     def write(self, folder: Path) -> None:
         # Without them, a verdict stays readable by releases that have no such field.

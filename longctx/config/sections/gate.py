@@ -75,6 +75,8 @@ class DriftSettings(MeasurementSettings):
 
 
 class GateSettings(Settings):
+    deferred: bool = False
+    """Go on without this gate, and run it once this is false again. A gate that has run keeps its verdict."""
     suite: str = "passkey"
     """A suite's name or file."""
     lengths: tuple[Length, ...] = ()
