@@ -269,7 +269,9 @@ def behind_a_sink(*shape, **options):
     return q, k, v
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(64, torch.float32), (8, torch.float32), (40, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(64, torch.float32), (8, torch.float32), (16, torch.float32), (40, torch.bfloat16)]
+)
 def test_bytes_agree_with_sdpa_on_odd_shapes_chunks_and_windows(int8, width, dtype):
     for *shape, causal, window in [*CASES, (1, 3, 1, 50, 3001, True, None), (1, 2, 2, 33, 2500, True, 2000)]:
         call = (*behind_a_sink(*shape, width=width, dtype=dtype), causal, 0.125, window)
@@ -284,7 +286,7 @@ def test_faint_keys_are_rounded_to_bytes_without_bias_and_a_strong_one_is_not(in
         found, exact = (attention(q, k, v, False, 0.125)[0][..., features] for attention in (int8, expected))
         return (found - exact).norm() / exact.norm()
 
-    assert 5e-3 < error(slice(2, None)) < 4e-2 and error(1) < 4e-3
+    assert 5e-3 < error(slice(2, None)) < 7e-2 and error(1) < 4e-3
     k[:, :, 3000] = 1.5 * k[:, :, 0]
     assert error(slice(2, None)) < 1e-3
 
@@ -298,6 +300,29 @@ def test_no_sum_of_bytes_overflows_where_weights_and_values_are_largest_together
     v[:, :, : flash.BLOCK] = 0
     call = (q, k, v, False, 0.125)
     torch.testing.assert_close(int8(*call)[0].double(), expected(*call)[0], atol=1e-20, rtol=4e-2)
+
+
+@pytest.mark.parametrize("width", [16, 64, 256])
+@pytest.mark.parametrize("features", [1, 2, 7, 256])
+def test_no_score_in_bytes_overflows_where_queries_and_keys_are_aligned(int8, width, features):
+    q, k, v = behind_a_sink(1, 1, 1, 16, 4 * flash.BLOCK, width=width)
+    signs, direction = (-1) ** torch.arange(k.shape[2])[:, None], torch.arange(width - 1) < features
+    q[..., 1:] = signs[:16] * 8 * direction / direction.sum() ** 0.5
+    k[:, :, 1:, 1:] = signs[1:] * direction / direction.sum() ** 0.5
+    v[:], v[:, :, : flash.BLOCK] = signs, 0
+    found, exact = (attention(q, k, v, False, 0.125)[0].double() for attention in (int8, expected))
+    assert 1e-4 < (found / exact - 1).abs().max() < 0.08
+
+
+def test_a_block_with_large_keys_or_rising_scores_is_not_spoilt_by_bytes(int8):
+    q, k, v = behind_a_sink(1, 1, 1, 16, 2000)
+    q[..., 1], k[:, :, 1500, 1], k[:, :, 1501, 0] = 0, 3000, 8  # in that block's bytes, a strong key would round to 0
+    call = (q, k, v, False, 0.125)
+    torch.testing.assert_close(int8(*call), expected(*call), atol=0.15, rtol=0, check_dtype=False)
+    q, k, v = inputs(1, 1, 1, 16, 120_000, width=16)
+    q[:], k[..., 0] = 8 * (torch.arange(16) == 0), torch.linspace(0, 120, k.shape[2])  # past what a float can hold
+    call = (q, k * (torch.arange(16) == 0), v, False, 0.125)
+    torch.testing.assert_close(int8(*call), expected(*call), atol=2e-2, rtol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize("spoilt", range(3))

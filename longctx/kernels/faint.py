@@ -1,16 +1,28 @@
 """The integer kernel with a cheaper way through faint blocks: those in which no key has much of a query's attention.
 
-A long prompt is nearly all such blocks. Their scores stay in 16 bits, but their weights and values are rounded to
-bytes, which multiply twice as fast. Each key's rounding is its own, so the errors of many faint keys mostly cancel.
+A long prompt is nearly all such blocks. Both of their products are in bytes, which multiply twice as fast. Each key's
+rounding is its own, so the errors of many faint keys mostly cancel. Any other block is done again in 16 bits.
 """
 
+import math
+
 from longctx.kernels.flash import BLOCK
-from longctx.kernels.integer import SMALLEST_UNIT, IntegerKernel, dot, magnitudes, rounded
+from longctx.kernels.integer import SMALLEST_UNIT, IntegerKernel, dot, magnitudes, rounded, unit_for
 from longctx.kernels.ir import Array, Value, Variable
 from longctx.kernels.targets import Target
 
-FAINT = 1 / 16
+FAINT = 1 / 32
 """A block is faint for a tile if each query gives its best key there less than this share of its total so far."""
+NARROWEST = 16
+"""A narrower head has no room for its bytes beside its 16-bit words."""
+_COARSEST = 0.006
+"""The unit of a score in base 2, at which its rounding is about 0.15 nats. A block with a coarser one is not faint."""
+_MOST_ABOVE = 20
+"""A faint block leaves a query's maximum as it is, unless it would pass that by this many bits."""
+_QUERY, _KEY = (63, 140), (127, 218)
+"""The largest byte, and the norm of either half. With rounding, the product of two halves still fits in 16 bits."""
+_OFFSET = 64
+"""Added to a query's bytes, since the product takes one side unsigned."""
 _VALUES_NORM, _WEIGHTS_NORM = 127, 244
 """Over the 64 keys of a 16-bit sum. Rounding adds at most 4 to each, and then their product still fits."""
 _MANTISSA = 2**23
@@ -28,6 +40,17 @@ def _word(parts: list[Value]) -> Value:
     return first & 0xFF | second << 8 | third << 16 | fourth << 24
 
 
+def _byte_unit(quarters: list[Value], limits: tuple[int, int]) -> Value:
+    """As bits, which keep a NaN."""
+    first, second = (unit_for(magnitudes(low.joined(high)), *limits) for low, high in (quarters[:2], quarters[2:]))
+    return magnitudes(first).max(magnitudes(second))
+
+
+def _total(sums: Value) -> Value:
+    halves = sums.cast("bitcast", "i16", 2 * sums.lanes)
+    return dot(halves, halves.like(1)).cast("sitofp", "float")
+
+
 def _rough_exp2(bits: Value) -> Value:
     """Within 0.8%, and `_TWO_LINES` times too large. `bits` is 2^23 times the exponent plus 127.
 
@@ -38,17 +61,66 @@ def _rough_exp2(bits: Value) -> Value:
 
 
 class _FaintKernel(IntegerKernel):
-    """A word is four keys' bytes. Its product is two 16-bit sums: of the first two keys, and of the last two."""
+    """A word is four bytes. A product of words is two 16-bit sums: of their first two bytes, and of their last two.
+
+    The bytes lie after the 16-bit words and their units.
+    """
+
+    def _query_bytes(self, queries: Array) -> tuple[Array, Array]:
+        """The words, [width / 4, tile], and each query's unit."""
+        size = self.target.tile
+        units = self._extras(queries, size, size)[1] + size
+        return units + size, units
 
     @property
-    def _bytes(self) -> tuple[Array, Array]:
-        """The values' words, [BLOCK / 4, width], and each feature's unit. They follow the 16-bit values' units."""
+    def _key_bytes(self) -> tuple[Array, Array, Array, Array]:
+        """The centred keys' words, what undoes `_OFFSET` for each, their mean as 16-bit words, and their unit."""
+        words = self._extras(self.keys, BLOCK, BLOCK)[1] + self.target.lanes
+        firsts = words + BLOCK * self.width // 4
+        return words, firsts, firsts + BLOCK, firsts + BLOCK + self.width // 2
+
+    @property
+    def _value_bytes(self) -> tuple[Array, Array]:
+        """The values' words, [BLOCK / 4, width], and each feature's unit."""
         words = self._extras(self.values, BLOCK, self.width)[1] + self.width
         return words, words + BLOCK // 4 * self.width
 
+    def _pack_query(self, query: Array, scale: Value, lane: Array) -> None:
+        super()._pack_query(query, scale, lane)
+        f, quarter, (words, units) = self.function, self.width // 4, self._query_bytes(lane)
+        quarters, packed = [each * scale.splat(quarter) for each in self._quarters(query)], f.local("float", quarter)
+        units.store(0, unit := _byte_unit(quarters, _QUERY).floats())
+        packed.store(0, _word([rounded(each / unit.splat(quarter)) + _OFFSET for each in quarters]).floats())
+        with f.range(0, quarter) as word:
+            words.store(word * self.target.tile, packed.load(word))
+
+    def _pack_keys(self, block: Value, count: Value) -> None:
+        """Neighbouring keys have much in common, which would take most of a byte."""
+        super()._pack_keys(block, count)
+        f, quarter, (words, firsts, mean_words, units) = self.function, self.width // 4, self._key_bytes
+        sums, largest = [Variable(f.constant(0, "float", quarter)) for _ in range(4)], Variable(f.constant(0, "i32"))
+
+        def key(index: Value) -> list[Value]:
+            return self._quarters(self._token("k", self.head, block + index.min(count - 1)))
+
+        with f.range(0, BLOCK) as index:
+            for total, part in zip(sums, key(index), strict=True):
+                total.set(total.get() + part)
+        mean, wide_unit = [total.get() * (1 / BLOCK) for total in sums], self._extras(self.keys, BLOCK, BLOCK)[1].load()
+        self._pack_vector(mean, wide_unit.like(1) / wide_unit, mean_words)
+        with f.range(0, BLOCK) as index:
+            largest.set(largest.get().max(_byte_unit(list(map(Value.__sub__, key(index), mean)), _KEY)))
+        units.store(0, unit := largest.get().floats())
+        factor = (unit.like(1) / unit).splat(quarter)
+        with f.range(0, BLOCK) as index:
+            a, b, c, d = (rounded((part - centre) * factor) for part, centre in zip(key(index), mean, strict=True))
+            words.store(index * quarter, _word([each & 0xFF for each in (a, b, c, d)]).floats())
+            low, high = (half.reduce("add") * -_OFFSET for half in (a + b, c + d))
+            firsts.store(index, (low & 0xFFFF | high << 16).floats())
+
     def _pack_values(self, block: Value, count: Value, feature: int, lanes: int) -> None:
         super()._pack_values(block, count, feature, lanes)
-        f, (words, units) = self.function, self._bytes
+        f, (words, units) = self.function, self._value_bytes
         squares = [Variable(f.constant(0, "float", lanes)) for _ in range(2)]
         with f.range(0, BLOCK, 4) as index:
             for n in range(4):
@@ -63,25 +135,48 @@ class _FaintKernel(IntegerKernel):
         units.store(feature, unit)
 
     def _multiply_add(self, first: Value, second: Value, total: Value) -> Value:
-        values, weights = (words.cast("bitcast", "i8", 4 * words.lanes) for words in (first, second))
+        signed, unsigned = (words.cast("bitcast", "i8", 4 * words.lanes) for words in (first, second))
         sums = total.cast("bitcast", "i16", 2 * total.lanes)
-        added = sums + self.function.call("llvm.x86.avx2.pmadd.ub.sw", [weights, values], sums)
+        added = sums + self.function.call("llvm.x86.avx2.pmadd.ub.sw", [unsigned, signed], sums)
         return added.cast("bitcast", "float", total.lanes)
 
-    def _add_values(self, tile: Value, count: Value, peaks: list[Value]) -> None:
-        lanes, (_, _, maxima, totals, _) = self.target.lanes, self._tile(tile)
-        faint, columns = self.function.constant(1, "i1", lanes), []
-        for column, highest in zip(self.columns, peaks, strict=True):
-            unit, peak = self._unit_and_peak(tile, column, highest)
-            below = peak - maxima.load(column, lanes)
-            (share,) = self._exp2([below.min(0)])
-            faint &= (below < 0) & (share < totals.load(column, lanes) * FAINT)
-            columns.append((column, unit, peak, share))
-        others = faint.cast("bitcast", f"i{lanes}", 1).cast("zext", "i32") < 2**lanes - 1
-        with self.function.when(others):
-            super()._add_values(tile, count, peaks)
-        with self.function.when(others.where(others.like(0), others.like(1))):
-            self._add_faint_values(tile, [self._faint_weights(tile, *each) for each in columns])
+    def _byte_scores(self, queries: Array) -> list[Value]:
+        """Store a block's scores against its centred keys, and return each column's highest."""
+        size, quarter, (keys, firsts, *_) = self.target.tile, self.width // 4, self._key_bytes
+        peaks, words = [Variable(self._vector(-math.inf)) for _ in self.columns], self._query_bytes(queries)[0]
+        with self.function.range(0, BLOCK, self.target.rows) as key:
+            for row, sums in enumerate(self._product(keys + key * quarter, (quarter, 1), words, quarter, firsts + key)):
+                for column, total, peak in zip(self.columns, sums, peaks, strict=True):
+                    self.scores.store((key + row) * size + column, score := _total(total))
+                    peak.set(peak.get().max(score))
+        return [peak.get() for peak in peaks]
+
+    def _mean_score(self, tile: Value, column: int) -> Value:
+        """Against the block's mean key, from 16-bit words."""
+        size, lanes, mean = self.target.tile, self.target.lanes, self._key_bytes[2]
+        total = Variable(self.function.constant(0, "i32", lanes))
+        with self.function.range(0, self.width // 2) as word:
+            pair = self._tile(tile)[0].load(word * size + column, lanes), mean.load(word).splat(lanes)
+            total.set(total.get() + dot(*(each.cast("bitcast", "i16", 2 * lanes) for each in pair)))
+        return total.get().cast("sitofp", "float") * self._score_unit(tile, column)
+
+    def _attend(self, tile: Value, first: Value, block: Value) -> None:
+        """A block that needs no mask is tried in bytes first."""
+        f, lanes, (queries, _, maxima, totals, _) = self.function, self.target.lanes, self._tile(tile)
+        _, all_from, _, all_to = self._visible(first, self.target.tile)
+        left, faint, columns = Variable(f.constant(1, "i32")), f.constant(1, "i1", lanes), []
+        with f.when((all_from < block + 1) & (block + (BLOCK - 1) < all_to)):
+            for column, highest in zip(self.columns, self._byte_scores(queries), strict=True):
+                unit = self._query_bytes(queries)[1].load(column, lanes) * self._key_bytes[3].load().splat(lanes)
+                above = highest * unit + self._mean_score(tile, column) - maxima.load(column, lanes)
+                (share,) = self._exp2([above.min(_MOST_ABOVE)])
+                faint &= (unit < _COARSEST) & (above < _MOST_ABOVE) & (share < totals.load(column, lanes) * FAINT)
+                columns.append((column, unit, highest * unit, share))
+            with f.when(f.constant(2**lanes - 2, "i32") < faint.cast("bitcast", f"i{lanes}", 1).cast("zext", "i32")):
+                self._add_faint_values(tile, [self._faint_weights(tile, *each) for each in columns])
+                left.set(f.constant(0, "i32"))
+        with f.when(f.constant(0, "i32") < left.get()):
+            super()._attend(tile, first, block)
 
     def _faint_weights(self, tile: Value, column: int, unit: Value, peak: Value, share: Value) -> Value:
         """Overwrite a column of scores with its weights' words, add them to the totals, and return their unit.
@@ -89,7 +184,7 @@ class _FaintKernel(IntegerKernel):
         The sum of their squares is at most their sum, since none is above 1. That bounds their norm.
         """
         f, size, lanes, scores = self.function, self.target.tile, self.target.lanes, self.scores + column
-        slope, shift = unit * _MANTISSA, (peak.like(127) - peak.max(-1e30)) * _MANTISSA
+        slope, shift = unit * _MANTISSA, (peak.like(127) - peak) * _MANTISSA
         sums = [Variable(self._vector(0)) for _ in range(4)]
         with f.range(0, BLOCK, 4) as key:
             for n, each in enumerate(sums):
@@ -107,11 +202,11 @@ class _FaintKernel(IntegerKernel):
         return step * share
 
     def _add_faint_values(self, tile: Value, factors: list[Value]) -> None:
-        size, lanes, output, (words, units) = self.target.tile, self.target.lanes, self._tile(tile)[1], self._bytes
+        size, lanes, output = self.target.tile, self.target.lanes, self._tile(tile)[1]
+        words, units = self._value_bytes
         with self.function.range(0, self.width, self.target.rows) as feature:
             for row, sums in enumerate(self._product(words + feature, (1, self.width), self.scores, BLOCK // 4)):
                 unit = units.load(feature + row).splat(lanes)
                 for column, total, factor in zip(self.columns, sums, factors, strict=True):
-                    halves, at = total.cast("bitcast", "i16", 2 * lanes), (feature + row) * size + column
-                    added = dot(halves, halves.like(1)).cast("sitofp", "float") * unit
-                    output.store(at, added.intrinsic("fma", factor, output.load(at, lanes)))
+                    at = (feature + row) * size + column
+                    output.store(at, (_total(total) * unit).intrinsic("fma", factor, output.load(at, lanes)))

@@ -174,10 +174,13 @@ class Kernel:
             parts = [self._read(self._token("v", self.head, token), 0, width) for token in tokens]
             self.values.store(index * words, self._words(parts))
 
-    def _product(self, left: Array, strides: tuple[int, int], right: Array, depth: Value | int) -> list[list[Value]]:
-        """[rows, depth] at these strides, times [depth, tile]. Nearly all of the time goes here."""
+    def _product(
+        self, left: Array, strides: tuple[int, int], right: Array, depth: Value | int, firsts: Array | None = None
+    ) -> list[list[Value]]:
+        """[rows, depth] at these strides, times [depth, tile], on top of any [rows] `firsts`. Most time goes here."""
         target = self.target
-        sums = [[Variable(self._vector(0)) for _ in self.columns] for _ in range(target.rows)]
+        starts = (firsts.load(row).splat(target.lanes) if firsts else self._vector(0) for row in range(target.rows))
+        sums = [[Variable(start) for _ in self.columns] for start in starts]
         with self.function.range(0, depth, _UNROLL) as start:
             left, right = left + start * strides[1], right + start * target.tile
             for step in range(_UNROLL):

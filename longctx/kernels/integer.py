@@ -56,12 +56,12 @@ def magnitudes(x: Value) -> Value:
     return x.bits() & 0x7FFFFFFF
 
 
-def _unit(bounds: Value) -> Value:
-    """For vectors whose elements are at most these."""
+def unit_for(bounds: Value, most: int = _LARGEST, longest: int = _LONGEST) -> Value:
+    """In it, a vector within these `magnitudes` has no element above `most`, and no norm above `longest`."""
     largest = bounds.reduce("smax").floats().max(SMALLEST_UNIT)
     shares = bounds.floats() / largest.splat(bounds.lanes)
     squares = (rounded(shares * shares * 2**20) + 1).reduce("add").cast("sitofp", "float") / 2**20
-    return (largest * (squares.intrinsic("sqrt") / _LONGEST).max(1 / _LARGEST)).max(SMALLEST_UNIT)
+    return (largest * (squares.intrinsic("sqrt") / longest).max(1 / most)).max(SMALLEST_UNIT)
 
 
 def _paired(parts: list[Value]) -> tuple[Value, Value, Value]:
@@ -82,20 +82,22 @@ class IntegerKernel(Kernel):
         start = words + count * self.width // 2
         return _integers(start), start + size
 
-    def _pack_vector(self, vector: Array, factor: Value, words: Array) -> Value:
+    def _quarters(self, vector: Array) -> list[Value]:
+        return [self._read(vector, at, self.width // 4) for at in range(0, self.width, self.width // 4)]
+
+    def _pack_vector(self, quarters: list[Value], factor: Value, words: Array) -> Value:
         """A query or a key, times `factor`. Its two halves make the pairs. Return the cross term."""
         quarter = self.width // 4
-        parts = [self._read(vector, at, quarter) * factor.splat(quarter) for at in range(0, self.width, quarter)]
-        first, second, cross = _paired(parts)
+        first, second, cross = _paired([each * factor.splat(quarter) for each in quarters])
         words.store(0, first)
         words.store(quarter, second)
         return cross.reduce("add") * -1
 
     def _pack_query(self, query: Array, scale: Value, lane: Array) -> None:
         f, size = self.function, self.target.tile
-        unit = _unit(magnitudes(self._read(query, 0, self.width) * scale.splat(self.width)))
+        unit = unit_for(magnitudes(self._read(query, 0, self.width) * scale.splat(self.width)))
         words, (crosses, units) = f.local("i32", self.width // 2), self._extras(lane, size, size)
-        crosses.store(0, self._pack_vector(query, scale / unit, words))
+        crosses.store(0, self._pack_vector(self._quarters(query), scale / unit, words))
         units.store(0, unit)
         with f.range(0, self.width // 2) as word:
             lane.store(word * size, words.load(word))
@@ -111,10 +113,10 @@ class IntegerKernel(Kernel):
         largest = Variable(f.constant(0, "i32", self.width))
         with f.range(block, block + count) as token:
             largest.set(largest.get().max(magnitudes(self._read(self._token("k", self.head, token), 0, self.width))))
-        units.store(0, unit := _unit(largest.get()))
+        units.store(0, unit := unit_for(largest.get()))
         factor = unit.like(1) / unit
         with f.range(0, self._padded(count)) as index:
-            key = self._token("k", self.head, block + index.min(count - 1))
+            key = self._quarters(self._token("k", self.head, block + index.min(count - 1)))
             crosses.store(index, self._pack_vector(key, factor, self.keys + index * (self.width // 2)))
 
     def _value(self, block: Value, count: Value, index: Value, feature: int, lanes: int) -> Value:
@@ -181,19 +183,18 @@ class IntegerKernel(Kernel):
             cross.set(cross.get() - dot(first, second))
         return total.get().cast("sitofp", "float"), cross.get()
 
-    def _unit_and_peak(self, tile: Value, column: int, highest: Value) -> tuple[Value, Value]:
-        """What 1 in a column's scores stands for, and its `highest` as a logit."""
+    def _score_unit(self, tile: Value, column: int) -> Value:
         size, lanes = self.target.tile, self.target.lanes
         own = self._extras(self._tile(tile)[0], size, size)[1].load(column, lanes)
-        unit = own * self._extras(self.keys, BLOCK, BLOCK)[1].load().splat(lanes)
-        return unit, (highest * unit).max(-3e38)
+        return own * self._extras(self.keys, BLOCK, BLOCK)[1].load().splat(lanes)
 
     def _add_values(self, tile: Value, count: Value, peaks: list[Value]) -> None:
         size, lanes = self.target.tile, self.target.lanes
         _, output, maxima, totals, _ = self._tile(tile)
         crosses, factors = [], []
         for column, highest in zip(self.columns, peaks, strict=True):
-            (unit, peak), before = self._unit_and_peak(tile, column, highest), maxima.load(column, lanes)
+            unit = self._score_unit(tile, column)
+            peak, before = (highest * unit).max(-3e38), maxima.load(column, lanes)
             added, cross = self._weights(self.scores + column, unit, peak)
             maxima.store(column, after := peak.max(before))
             decay, share = self._exp2([before - after, peak - after])

@@ -101,6 +101,12 @@ class Value:
         first = emit(f"insertelement {vector} poison, {self}, i32 0", self.element, lanes)
         return emit(f"shufflevector {first}, {first}, <{lanes} x i32> zeroinitializer", self.element, lanes)
 
+    def joined(self, other: "Value") -> "Value":
+        """One vector of both's lanes."""
+        lanes = self.lanes + other.lanes
+        order = ", ".join(f"i32 {lane}" for lane in range(lanes))
+        return self.function.value(f"shufflevector {self}, {other}, <{lanes} x i32> <{order}>", self.element, lanes)
+
     def intrinsic(self, name: str, *others: "Value | float") -> "Value":
         """One of LLVM's generic functions of floats, such as `fma`."""
         suffix = f"v{self.lanes}f32" if self.lanes > 1 else "f32"

@@ -62,7 +62,8 @@ def describe(bf16: bool, int16: bool = False, int8: bool = False) -> str:
 
 @functools.cache
 def compiled(target: targets.Target, width: int, stored_in_bf16: bool) -> jit.Compiled:
-    source = faint.source if target.int8 else integer.source if target.int16 else flash.source
+    in_bytes = target.int8 and width >= faint.NARROWEST
+    source = faint.source if in_bytes else integer.source if target.int16 else flash.source
     return jit.Compiled(source(target, width, stored_in_bf16), flash.NAME, target.features)
 
 
