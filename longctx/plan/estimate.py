@@ -31,7 +31,7 @@ _SHORTER_RUN = "A shorter --target, fewer steps or a GPU"
 
 def _duration(minutes: float, shorter: str) -> str:
     if minutes < 120:
-        return f"{minutes:.0f} minutes"
+        return f"{minutes:.0f} minute" + "s" * (round(minutes) != 1)
     length = f"{minutes / 60:.0f} hours" if minutes < 48 * 60 else f"{minutes / 60 / 24:,.0f} days"
     return f"{length}. {shorter} would shorten it"
 
