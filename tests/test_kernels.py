@@ -19,7 +19,7 @@ from longctx.runtime import devices
 pytestmark = pytest.mark.skipif(not targets.available(), reason="the kernel needs AVX2")
 
 DOT_PRODUCT = """
-define <16 x float> @dot(<16 x float> %sum, <32 x bfloat> %a, <32 x bfloat> %b) {
+define <16 x float> @dpbf16ps(<16 x float> %sum, <32 x bfloat> %a, <32 x bfloat> %b) {
   %a.words = bitcast <32 x bfloat> %a to <16 x i32>
   %b.words = bitcast <32 x bfloat> %b to <16 x i32>
   %a.low = shl <16 x i32> %a.words, splat (i32 16)
@@ -35,6 +35,25 @@ define <16 x float> @dot(<16 x float> %sum, <32 x bfloat> %a, <32 x bfloat> %b) 
   ret <16 x float> %whole
 }
 """
+
+
+def vnni_in_plain_ir(instruction, parts, first_extension):
+    """Each word's `parts` products, added to its sum."""
+    lines = [f"define <16 x i32> @{instruction}(<16 x i32> %sum0, <16 x i32> %a, <16 x i32> %b) {{"]
+    bits = 32 // parts
+    for n in range(parts):
+        for name, extension in (("a", first_extension), ("b", "ashr")):
+            lines.append(f"%{name}{n}.top = shl <16 x i32> %{name}, splat (i32 {bits * n})")
+            lines.append(f"%{name}{n} = {extension} <16 x i32> %{name}{n}.top, splat (i32 {32 - bits})")
+        lines += [f"%term{n} = mul <16 x i32> %a{n}, %b{n}", f"%sum{n + 1} = add <16 x i32> %sum{n}, %term{n}"]
+    return "\n".join([*lines, f"ret <16 x i32> %sum{parts}", "}"])
+
+
+EMULATED = {
+    "dpbf16ps": DOT_PRODUCT,
+    "vpdpwssd": vnni_in_plain_ir("vpdpwssd", 2, "ashr"),
+    "vpdpbusd": vnni_in_plain_ir("vpdpbusd", 4, "lshr"),
+}
 CASES = [  # rows, heads, key heads, queries, keys, causal, window
     (2, 6, 2, 131, 131, True, None),
     (1, 3, 3, 1, 1, True, None),
@@ -49,12 +68,22 @@ native = prefill.compiled
 
 
 @functools.cache
-def lowered(target, width, stored_in_bf16):
-    if target in targets.available():
-        return native(target, width, stored_in_bf16)
-    source = re.sub(r"declare .*dpbf16ps.*", DOT_PRODUCT, flash.source(target, width, stored_in_bf16))
-    source = source.replace("llvm.x86.avx512bf16.dpbf16ps.512", "dot")
+def in_avx2(target, *layout):
+    source = prefill.source(target, *layout)
+    for instruction, definition in EMULATED.items():
+        source = re.sub(rf"declare .*{instruction}.*", definition, source)
+        source = re.sub(rf"llvm\.x86\.\w+\.{instruction}\.512", instruction, source)
     return jit.Compiled(source, flash.NAME, targets.AVX2.features)
+
+
+def lowered(target, *layout):
+    return (native if target in targets.available() else in_avx2)(target, *layout)
+
+
+def use(monkeypatch, target):
+    """On any input."""
+    monkeypatch.setattr(targets, "fastest", lambda _bf16: target)
+    monkeypatch.setattr(prefill, "compiled", lowered)
 
 
 def inputs(rows, heads, key_heads, queries, keys, width=64, dtype=torch.float32):
@@ -89,6 +118,7 @@ def threads():
         (targets.AVX2_INT16, 64, torch.float32, 3e-3),
         (targets.AVX2_INT16, 8, torch.float32, 3e-3),
         (targets.AVX2_INT16, 40, torch.bfloat16, 1e-2),
+        (targets.VNNI_INT16, 40, torch.float32, 3e-3),
         (targets.AVX512, 24, torch.float32, 3e-6),
         (targets.AVX512_BF16, 24, torch.float32, 2e-2),
     ],
@@ -96,8 +126,7 @@ def threads():
 def test_each_instruction_set_agrees_with_sdpa_on_odd_shapes_chunks_and_windows(
     monkeypatch, target, width, dtype, tolerance
 ):
-    monkeypatch.setattr(targets, "fastest", lambda _bf16: target)
-    monkeypatch.setattr(prefill, "compiled", lowered)
+    use(monkeypatch, target)
     monkeypatch.setattr(prefill, "_TASK_BYTES", 2**15)  # several tasks for a head, in several calls
     monkeypatch.setattr(prefill, "_OPERATIONS_PER_CALL", 2**22)
     for *shape, causal, window in CASES:
@@ -127,10 +156,9 @@ def test_the_result_is_the_same_on_any_threads_and_from_two_callers_at_once(thre
     assert torch.tensor(1e-30) * 1e-10 > 0  # the kernel flushes denormals only while it runs
 
 
-@pytest.fixture
-def int16(monkeypatch):
-    """The integer kernel, on any input."""
-    monkeypatch.setattr(targets, "fastest", lambda _bf16: targets.AVX2_INT16)
+@pytest.fixture(params=[targets.AVX2_INT16, targets.VNNI_INT16], ids=["AVX2", "VNNI"])
+def int16(monkeypatch, request):
+    use(monkeypatch, request.param)
     return lambda *call: kernels.attention(*call)[0].double()
 
 
@@ -188,9 +216,39 @@ def test_only_long_attention_is_rounded_to_integers_and_only_if_asked(monkeypatc
     assert devices.chosen_precision(RuntimeSettings(precision="int16", attention="sdpa")) == "fp32"
 
 
+@pytest.mark.parametrize(
+    ("amd", "extra", "chosen", "kernel"),
+    [
+        (True, [], ["int16", "int16", "int8"], "AVX2 int8"),
+        (False, [], ["fp32", "fp32", "fp32"], "AVX2"),
+        (False, targets.AVX512.features, ["fp32", "fp32", "fp32"], "AVX-512"),
+        (False, targets.VNNI_INT8.features, ["fp32", "int16", "int8"], "AVX512-VNNI int8"),
+    ],
+)
+def test_integers_are_given_where_they_suit_and_chosen_only_where_known_to_be_fastest(
+    monkeypatch, amd, extra, chosen, kernel
+):
+    monkeypatch.setattr(devices, "on_gpu", lambda: False)
+    monkeypatch.setattr(devices, "_fastest_on_cpu", lambda: "fp32")
+    monkeypatch.setattr(targets, "is_amd", lambda: amd)
+    monkeypatch.setattr(jit, "host_features", lambda: frozenset([*targets.AVX2.features, *extra]))
+    asked = [RuntimeSettings(precision=name) for name in ("fastest", "int16", "int8")]
+    assert list(map(devices.chosen_precision, asked)) == chosen
+    assert f"longctx's {kernel} kernel" in devices.check(asked[-1])
+
+
+@pytest.mark.skipif(targets.VNNI_INT8 not in targets.available(), reason="the CPU has no VNNI")
+def test_the_emulation_of_vnni_gives_the_same_bits_as_the_instructions(monkeypatch):
+    call = (*behind_a_sink(1, 2, 1, 40, 1000, width=16), True, 0.125)
+    use(monkeypatch, targets.VNNI_INT8)
+    real = kernels.attention(*call)[0]
+    monkeypatch.setattr(prefill, "compiled", in_avx2)
+    assert kernels.attention(*call)[0].equal(real)
+
+
 def test_the_bf16_kernel_compiles_to_dot_products_with_its_sums_in_registers():
     target = targets.AVX512_BF16
-    blocks = re.split(r"\n\.LBB.*|\n\tj\w+\t.*", jit.assembly(flash.source(target, 64, False), target.features))
+    blocks = re.split(r"\n\.LBB.*|\n\tj\w+\t.*", jit.assembly(prefill.source(target, 64, False), target.features))
     loops = [block for block in blocks if len(re.findall(r"vdpbf16ps.*zmm", block)) >= target.vectors * target.rows]
     assert len(loops) == 2 and not any("%rsp" in loop for loop in loops)
 
@@ -254,10 +312,9 @@ def test_without_llvmlite_attention_falls_back_to_sdpa_and_says_what_that_costs(
     assert not kernels.covers(*inputs(1, 4, 2, 600, 600))
 
 
-@pytest.fixture
-def int8(monkeypatch):
-    """The kernel for faint blocks, on any input."""
-    monkeypatch.setattr(targets, "fastest", lambda _bf16: targets.AVX2_INT8)
+@pytest.fixture(params=[targets.AVX2_INT8, targets.VNNI_INT8], ids=["AVX2", "VNNI"])
+def int8(monkeypatch, request):
+    use(monkeypatch, request.param)
     return kernels.attention
 
 

@@ -2,6 +2,6 @@
 
 from longctx.kernels.prefill import attention, covers, describe
 from longctx.kernels.products import linear, reroute_linear_layers
-from longctx.kernels.targets import prefers_int16
+from longctx.kernels.targets import in_integers, prefers_int16
 
-__all__ = ["attention", "covers", "describe", "linear", "prefers_int16", "reroute_linear_layers"]
+__all__ = ["attention", "covers", "describe", "in_integers", "linear", "prefers_int16", "reroute_linear_layers"]

@@ -8,6 +8,7 @@ The products read 32-bit words. A word is one fp32 number, or two bf16 numbers t
 """
 
 import math
+from collections.abc import Callable
 
 from longctx.kernels.ir import Array, Function, Value, Variable
 from longctx.kernels.targets import Target
@@ -41,10 +42,6 @@ def tile_size(target: Target, width: int) -> int:
 def scratch_size(target: Target, width: int, tiles: int) -> int:
     """A thread's words of scratch: a block's keys, values and scores, then the tiles."""
     return BLOCK * (2 * width + target.tile) + tiles * tile_size(target, width)
-
-
-def source(target: Target, width: int, stored_in_bf16: bool) -> str:
-    return str(Kernel(target, width, stored_in_bf16).function)
 
 
 class Kernel:
@@ -175,10 +172,16 @@ class Kernel:
             self.values.store(index * words, self._words(parts))
 
     def _product(
-        self, left: Array, strides: tuple[int, int], right: Array, depth: Value | int, firsts: Array | None = None
+        self,
+        left: Array,
+        strides: tuple[int, int],
+        right: Array,
+        depth: Value | int,
+        firsts: Array | None = None,
+        multiply_add: Callable[[Value, Value, Value], Value] | None = None,
     ) -> list[list[Value]]:
         """[rows, depth] at these strides, times [depth, tile], on top of any [rows] `firsts`. Most time goes here."""
-        target = self.target
+        target, multiply_add = self.target, multiply_add or self._multiply_add
         starts = (firsts.load(row).splat(target.lanes) if firsts else self._vector(0) for row in range(target.rows))
         sums = [[Variable(start) for _ in self.columns] for start in starts]
         with self.function.range(0, depth, _UNROLL) as start:
@@ -188,7 +191,7 @@ class Kernel:
                 for row, totals in enumerate(sums):
                     word = left.load(row * strides[0] + step * strides[1]).splat(target.lanes)
                     for total, vector in zip(totals, vectors, strict=True):
-                        total.set(self._multiply_add(word, vector, total.get()))
+                        total.set(multiply_add(word, vector, total.get()))
         return [[total.get() for total in totals] for totals in sums]
 
     def _exp2(self, xs: list[Value]) -> list[Value]:

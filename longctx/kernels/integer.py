@@ -12,7 +12,6 @@ import math
 
 from longctx.kernels.flash import BLOCK, ROUNDING, Kernel
 from longctx.kernels.ir import Array, Value, Variable
-from longctx.kernels.targets import Target
 
 _LARGEST = 16_000
 """Of any integer, so that two can be added in 16 bits."""
@@ -23,10 +22,6 @@ _LONGEST_FEATURE = 11_500
 SMALLEST_UNIT = 1e-18
 """The product of two is still a normal number."""
 _UNROLL = 2
-
-
-def source(target: Target, width: int, stored_in_bf16: bool) -> str:
-    return str(IntegerKernel(target, width, stored_in_bf16).function)
 
 
 def _integers(array: Array) -> Array:
@@ -43,12 +38,6 @@ def _word(low: Value, high: Value) -> Value:
 
 def _halves(words: Value) -> Value:
     return words.cast("bitcast", "i16", 2 * words.lanes)
-
-
-def dot(first: Value, second: Value) -> Value:
-    """Of each word's two halves."""
-    returned = first.function.constant(0, "i32", first.lanes // 2)
-    return first.function.call("llvm.x86.avx2.pmadd.wd", [first, second], returned)
 
 
 def magnitudes(x: Value) -> Value:
@@ -139,7 +128,12 @@ class IntegerKernel(Kernel):
         crosses.store(feature, cross.get())
         units.store(feature, unit)
 
-    def _winograd(
+    def _dot(self, first: Value, second: Value) -> Value:
+        """Of each word's two halves."""
+        returned = self.function.constant(0, "i32", self.target.lanes)
+        return self.function.call("llvm.x86.avx2.pmadd.wd", [first, second], returned)
+
+    def _integer_product(
         self, left: Array, strides: tuple[int, int], right: Array, depth: int, apart: int, firsts: list[list[Value]]
     ) -> list[list[Value]]:
         """As `Kernel._product`, added to `firsts`. Words that are `apart` make a pair: 1, or half of the `depth`."""
@@ -152,7 +146,7 @@ class IntegerKernel(Kernel):
                 for row, totals in enumerate(sums):
                     a1, a2 = (_halves(left.load(row * strides[0] + at * strides[1]).splat(lanes)) for at in pair)
                     for total, (b1, b2) in zip(totals, vectors, strict=True):
-                        total.set(total.get() + dot(a1 + b2, a2 + b1))
+                        total.set(total.get() + self._dot(a1 + b2, a2 + b1))
         return [[total.get().cast("sitofp", "float") for total in totals] for totals in sums]
 
     def _crossed(self, rows: Array, columns: list[Value]) -> list[list[Value]]:
@@ -166,7 +160,7 @@ class IntegerKernel(Kernel):
         size, words = self.target.tile, self.width // 2
         own = [self._extras(queries, size, size)[0].load(column, self.target.lanes) for column in self.columns]
         firsts = self._crossed(self._extras(self.keys, BLOCK, BLOCK)[0] + key, own)
-        return self._winograd(self.keys + key * words, (words, 1), queries, words, words // 2, firsts)
+        return self._integer_product(self.keys + key * words, (words, 1), queries, words, words // 2, firsts)
 
     def _weights(self, scores: Array, unit: Value, peak: Value) -> tuple[Value, Value]:
         """Overwrite a column of scores with its weights' words. Return their sum, and their negated cross term."""
@@ -179,8 +173,8 @@ class IntegerKernel(Kernel):
             for row, word in enumerate(words):
                 scores.store(key * (size // 2) + row * size, word)
             first, second = map(_halves, words)
-            total.set(total.get() + dot(first + second, first.like(1)))
-            cross.set(cross.get() - dot(first, second))
+            total.set(total.get() + self._dot(first + second, first.like(1)))
+            cross.set(cross.get() - self._dot(first, second))
         return total.get().cast("sitofp", "float"), cross.get()
 
     def _score_unit(self, tile: Value, column: int) -> Value:
@@ -205,7 +199,7 @@ class IntegerKernel(Kernel):
         own, units = self._extras(self.values, BLOCK, self.width)
         with self.function.range(0, self.width, self.target.rows) as feature:
             firsts = self._crossed(own + feature, crosses)
-            found = self._winograd(self.values + feature, (1, self.width), self.scores, BLOCK // 2, 1, firsts)
+            found = self._integer_product(self.values + feature, (1, self.width), self.scores, BLOCK // 2, 1, firsts)
             for row, sums in enumerate(found):
                 unit = units.load(feature + row).splat(lanes)
                 for column, total, (decay, share) in zip(self.columns, sums, factors, strict=True):

@@ -8,7 +8,7 @@ import struct
 import torch
 from torch import Tensor
 
-from longctx.kernels import faint, flash, integer, jit, targets
+from longctx.kernels import faint, flash, integer, jit, targets, vnni
 
 _FEWEST_OPERATIONS = 2**28
 """In one row. Less is not worth compiling for."""
@@ -48,9 +48,7 @@ def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def _target(bf16: bool, int16: bool, int8: bool) -> targets.Target | None:
-    if (int16 or int8) and targets.prefers_int16():
-        return targets.AVX2_INT8 if int8 else targets.AVX2_INT16
-    return targets.fastest(bf16)
+    return (targets.in_integers(int8) if int16 or int8 else None) or targets.fastest(bf16)
 
 
 def describe(bf16: bool, int16: bool = False, int8: bool = False) -> str:
@@ -60,10 +58,17 @@ def describe(bf16: bool, int16: bool = False, int8: bool = False) -> str:
     return f"SDPA ({jit.obstacle() or 'the CPU has no AVX2'}; longctx's AVX2 kernel is about 1.3 times as fast)"
 
 
+def source(target: targets.Target, width: int, stored_in_bf16: bool) -> str:
+    kernel: type[flash.Kernel] = flash.Kernel
+    if target.int8 and width >= faint.NARROWEST:
+        kernel = vnni.FaintVnniKernel if target.vnni else faint.FaintKernel
+    elif target.int16:
+        kernel = vnni.VnniKernel if target.vnni else integer.IntegerKernel
+    return str(kernel(target, width, stored_in_bf16).function)
+
+
 @functools.cache
 def compiled(target: targets.Target, width: int, stored_in_bf16: bool) -> jit.Compiled:
-    in_bytes = target.int8 and width >= faint.NARROWEST
-    source = faint.source if in_bytes else integer.source if target.int16 else flash.source
     return jit.Compiled(source(target, width, stored_in_bf16), flash.NAME, target.features)
 
 

@@ -69,7 +69,8 @@ def precision(settings: RuntimeSettings) -> str:
 def attention_integers(settings: RuntimeSettings) -> torch.dtype | None:
     """The narrowest that long attention rounds to, if it takes an integer kernel. All else is then in fp32."""
     wanted = settings.precision in _INTEGERS and settings.attention == "auto" and not on_gpu()
-    taken = wanted and precision(settings) == "fp32" and kernels.prefers_int16()
+    suited = kernels.prefers_int16 if settings.precision == "fastest" else kernels.in_integers
+    taken = wanted and precision(settings) == "fp32" and suited()
     return _INTEGERS[settings.precision] if taken else None
 
 
