@@ -139,6 +139,11 @@ def test_effective_length_is_relative_to_the_shortest():
     assert retrieval.effective_length(rows[:1]) is None
 
 
+@pytest.mark.parametrize(("accuracies", "effective"), [([0.05, 0.35], None), ([1, 0.2, 1], 1), ([0.5, 0.45], 2)])
+def test_a_failing_start_or_a_gap_earns_no_effective_length(accuracies, effective):
+    assert retrieval.effective_length([{"length": 2**i, "accuracy": a} for i, a in enumerate(accuracies)]) == effective
+
+
 def test_intervals():
     assert proportion_interval(20, 20) == [0.8316, 1.0] and proportion_interval(5, 10) == [0.1871, 0.8129]
     assert perplexity_interval([1.0, 2.0, 3.0]) == pytest.approx([math.exp(2 - 2.4841), math.exp(2 + 2.4841)], rel=1e-3)

@@ -190,7 +190,7 @@ def retrieval(result: dict[str, Any]) -> None:
     table(["Length", "Correct", "Accuracy", "95% interval", "By quarter, first to last", "Spliced"], rows)
     out(f"Control without the needle: {result['control']['correct']}/{result['control']['trials']}.")
     if result["effective_length"]:
-        out(f"Effective length: {result['effective_length']:,}, the longest with 85% of the shortest length's score.")
+        out(f"Effective length: {result['effective_length']:,}, up to which all keep 85% of the shortest's score.")
     if result["trained_on_retrieval"]:
         out("This model was trained on retrieval examples.")
     out("Passed." if result["passed"] else f"Failed: {'; '.join(result['failures'])}.")

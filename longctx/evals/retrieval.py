@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -192,7 +193,8 @@ def fails_by_splicing(trials: Sequence[dict[str, Any]], min_accuracy: float) -> 
 
 
 def effective_length(results: Sequence[dict[str, Any]]) -> int | None:
-    """The longest length that keeps 85% of the shortest one's score. One length, or a score of 0, gives none."""
-    if len(results) < 2 or not results[0]["accuracy"]:
+    """The length up to which all keep 85% of the shortest's score. One length, or a score under half, gives none."""
+    if len(results) < 2 or results[0]["accuracy"] < 1 / 2:
         return None
-    return max(row["length"] for row in results if row["accuracy"] >= EFFECTIVE_SHARE * results[0]["accuracy"] - 1e-9)
+    least = EFFECTIVE_SHARE * results[0]["accuracy"] - 1e-9
+    return max(row["length"] for row in takewhile(lambda row: row["accuracy"] >= least, results))

@@ -14,7 +14,7 @@ MEANINGS = {
     "window of it.",
     "drift": "Short inputs: the change from the base on inputs that fit its window. KL is the divergence of the two "
     "models' predictions, in nats.",
-    "passkey": "Passkey: one five-digit key hidden in filler text, beside the base in its own window. A spliced "
+    "passkey": "Passkey: one five-digit key hidden in a long text, beside the base in its own window. A spliced "
     "trial's key is added to the cache of a text that has already been read.",
 }
 HEADER = ("", "Result", "95% interval", "Base", "Limit", "")
