@@ -5,7 +5,6 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -197,4 +196,4 @@ def effective_length(results: Sequence[dict[str, Any]]) -> int | None:
     if len(results) < 2 or results[0]["accuracy"] < 1 / 2:
         return None
     least = EFFECTIVE_SHARE * results[0]["accuracy"] - 1e-9
-    return max(row["length"] for row in takewhile(lambda row: row["accuracy"] >= least, results))
+    return max(row["length"] for row in itertools.takewhile(lambda row: row["accuracy"] >= least, results))
