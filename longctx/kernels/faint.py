@@ -7,7 +7,7 @@ rounding is its own, so the errors of many faint keys mostly cancel. Any other b
 import math
 
 from longctx.kernels.flash import BLOCK
-from longctx.kernels.integer import SMALLEST_UNIT, IntegerKernel, magnitudes, rounded, unit_for
+from longctx.kernels.integer import SMALLEST_UNIT, IntegerKernel, magnitudes, rounded, unit_for, word_of
 from longctx.kernels.ir import Array, Value, Variable
 
 FAINT = 1 / 32
@@ -61,7 +61,7 @@ class FaintKernel(IntegerKernel):
         return self.query_limits[0] + 1
 
     def _sum_word(self, low: Value, high: Value) -> Value:
-        return low & 0xFFFF | high << 16
+        return word_of(low, high)
 
     def _total(self, sums: Value) -> Value:
         halves = sums.cast("bitcast", "i16", 2 * sums.lanes)

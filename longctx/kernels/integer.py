@@ -32,7 +32,7 @@ def rounded(x: Value) -> Value:
     return (x + ROUNDING).bits() - x.like(ROUNDING).bits()
 
 
-def _word(low: Value, high: Value) -> Value:
+def word_of(low: Value, high: Value) -> Value:
     return low & 0xFFFF | high << 16
 
 
@@ -56,7 +56,7 @@ def unit_for(bounds: Value, most: int = _LARGEST, longest: int = _LONGEST) -> Va
 def _paired(parts: list[Value]) -> tuple[Value, Value, Value]:
     """Four vectors as two of words, and their cross terms."""
     a, b, c, d = map(rounded, parts)
-    return _word(a, b), _word(c, d), a * c + b * d
+    return word_of(a, b), word_of(c, d), a * c + b * d
 
 
 class IntegerKernel(Kernel):
@@ -169,7 +169,7 @@ class IntegerKernel(Kernel):
         with self.function.range(0, BLOCK, 4) as key:
             logits = [scores.load((key + n) * size, lanes).intrinsic("fma", unit, shift) for n in range(4)]
             found = [(weight + ROUNDING).bits() for weight in self._exp2(logits)]
-            words = list(map(_word, found[::2], found[1::2]))
+            words = list(map(word_of, found[::2], found[1::2]))
             for row, word in enumerate(words):
                 scores.store(key * (size // 2) + row * size, word)
             first, second = map(_halves, words)
