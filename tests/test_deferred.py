@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 
 import pytest
 from support import outcome, states
@@ -26,6 +27,7 @@ def test_deferred_gates_run_later_by_the_printed_command_on_the_same_weights(cli
     assert exported.code == 0 and "its gate was deferred" in exported.out + exported.err
     card = (tmp_path / "hf/README.md").read_text()
     assert "It has not been gated." in card and "| extend-1536 | 1,536 | not run |" in card
+    assert "| base | 512 | not run |" in card
     assert cli("report", "--run-dir", run).code == 0
 
     later = cli(*shlex.split(done.out.partition("Next: longctx")[2]))
@@ -53,3 +55,18 @@ def test_deferring_hides_no_failure(cli, distil_flags, tmp_path, deferred_first)
     assert first.code == (0 if deferred_first else 3)
     assert cli(*run, deferring + json.dumps(not deferred_first)).code == 3
     assert verdicts(tmp_path / "run")["extend-1536"].outcome == "failed"
+
+
+def test_a_gate_that_is_run_again_is_priced_without_its_training_and_says_how_it_ran(
+    cli, distilled, tmp_path, monkeypatch
+):
+    run, plans = shutil.copytree(distilled, tmp_path / "run"), []
+    monkeypatch.setattr("longctx.plan.estimate.refuse_hopeless", plans.append)
+    for change in ("recover.gate.recall.enabled=false", "recover.train.steps=3"):
+        assert cli("run", "--run-dir", run, "--set", change, "--set=runtime.precision=bf16").code == 0
+    gate_only, whole = ({phase.name: phase.flops for _, phase in plan.phases} for plan in plans)
+    assert gate_only == whole | {"train": 0} and min(whole.values()) > 0 and plans[0].minutes < plans[1].minutes
+
+    before, after = (" ".join(verdicts(each)["recover"].notes) for each in (distilled, run))
+    assert ".enabled" not in before and "gate.recall.enabled = false" in after and "drift.enabled" not in after
+    assert "The gate of recover ran with runtime.precision=bf16." in after

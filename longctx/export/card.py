@@ -45,11 +45,12 @@ def _code(text: str) -> str:
 def _lineage(manifest: Manifest, verdict: Verdict | None) -> list[str]:
     rows = ["| Stage | Window | Gate |", "|---|---|---|"]
     own = {"stage": manifest.stage, "window": manifest.window} | (verdict.lineage_entry() if verdict else {})
+    has_source = any(step.get("source") for step in manifest.lineage)
     for step in [*manifest.lineage, own]:
-        source = step.get("source")
-        adopted = step["stage"] == "pretrain" and step.get("outcome") == "measured"
+        source, outcome = step.get("source"), step.get("outcome")
+        adopted = step["stage"] == "pretrain" and (outcome == "measured" or (outcome == "deferred" and has_source))
         name = _code(_public(source)) if source else "base" if adopted else step["stage"]
-        gate = f"{step['outcome']}: {_code(step['gate'])}" if "gate" in step else "not run"
+        gate = f"{outcome}: {_code(step['gate'])}" if "gate" in step else "not run"
         rows.append(f"| {name} | {step['window']:,} | {gate} |")
     return rows
 

@@ -6,8 +6,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from longctx import files
-from longctx.config import tables
+from longctx.config import recipes, tables
 from longctx.config.sections.gate import GateSettings
+from longctx.config.sections.recover import RecoverSettings
 from longctx.config.stage import PRETRAIN
 from longctx.config.suites import Suite, load_suite
 from longctx.data.questions import read_questions
@@ -67,6 +68,9 @@ def _weakenings(settings: Any, suite: Suite, results: list[dict[str, Any]], min_
         found.append(f"depths of {suite.depths[0]:g} to {suite.depths[1]:g} only")
     sizes = ("digits", "keys", "values", "queries", "spare_tokens", "control_trials")
     found += [f"{key} = {getattr(suite, key)}" for key in sizes if getattr(suite, key) < getattr(standard, key)]
+    if isinstance(settings, RecoverSettings) and settings.train.objective == "distil":
+        usual_tests = measurements.enabled(recipes.load_recipe("distil").recover.gate)
+        found += [f"gate.{name}.enabled = false" for name in usual_tests if not getattr(settings.gate, name).enabled]
     prefixes = tuple(f"gate.{name}." for name in measurements.enabled(settings.gate))
     defaults = tables.flatten(type(settings)().model_dump())
     for key, value in tables.flatten(settings.model_dump()).items():
@@ -88,6 +92,8 @@ def _notes(ctx: StageContext, suite: Suite, results: list[dict[str, Any]], min_a
         notes.append("The model was trained on recall drills, in wordings that no gate uses.")
     if ctx.recipe.runtime.frozen_weights == "4bit":
         notes.append("The gates ran on 4-bit weights. The checkpoint and its exports hold the base's own precision.")
+    if (precision := devices.chosen_precision(ctx.recipe.runtime)) != "fp32":
+        notes.append(f"The gate of {ctx.stage} ran with runtime.precision={precision}.")
     if weakenings := _weakenings(ctx.settings, suite, results, min_accuracy):
         notes.append(f"The gate of {ctx.stage} was weaker than the standard: {'; '.join(weakenings)}.")
     base = _base_verdict(ctx)

@@ -122,7 +122,7 @@ def assumed_pace(recipe: Recipe, config: PreTrainedConfig, window: int, hardware
 
 
 def _phases(
-    recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: int
+    recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: int, trained: Collection[Stage]
 ) -> Iterator[tuple[str, PhaseEstimate]]:
     base_window = model.base_window(recipe.model.window)
     costs = Costs(_operations(recipe, model, window), base_window)
@@ -130,26 +130,27 @@ def _phases(
     for stage in stages:
         first, settings = stage == PRETRAIN, stage.settings(recipe)
         length, span = stage.target or (base_window if first else window), stage.target or base_window
+        left = stage not in trained
         if "search" in stage.phases and getattr(settings, "short_set", True):
             phase = model.search(settings.search, span)
             if settings.search.adaptation_steps:
                 phase = replace(model.training(settings.train, base_window, span), name=phase.name, disk=0)
-            yield stage.name, replace(phase, flops=costs.search(settings.search, span, settings.train))
+            yield stage.name, replace(phase, flops=left * costs.search(settings.search, span, settings.train))
         if first and not recipe.model.pretrains:
             yield stage.name, model.rewriting()
         if stage.trains(recipe):
             train, target, epoch = settings.train, None if first else length, recipe.data.train_tokens
             row = 3 * train.skip_tokens if distils(stage, recipe) else train.row_tokens(base_window, target)
-            flops = costs.training(train, train.step_count(row, epoch), target)
+            flops = left * costs.training(train, train.step_count(row, epoch), target)
             yield stage.name, replace(model.training(train, base_window, target, epoch), flops=flops)
         if not settings.gate.deferred:
             flops, seconds = (each.gate(settings.gate, length) for each in (costs, times))
             yield stage.name, replace(model.gate(length), flops=flops, seconds=seconds)
 
 
-def _plan(recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: int) -> Plan:
+def _plan(recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: int, trained: Collection[Stage]) -> Plan:
     model = replace(model, runtime=recipe.runtime)
-    hardware, phases = model.hardware, list(_phases(recipe, model, stages, window))
+    hardware, phases = model.hardware, list(_phases(recipe, model, stages, window, trained))
     sizes: list[float] = [model.stored_bytes]
     for stage in stages:
         sizes.append(model.trained_bytes(stage.settings(recipe).train) if stage.trains(recipe) else sizes[-1])
@@ -161,8 +162,8 @@ def _plan(recipe: Recipe, model: MemoryModel, stages: Sequence[Stage], window: i
     plan = replace(plan, export_host_gib=model.exporting(exported) / GIB, export_disk_gib=exported / GIB)
     if not _distils(recipe, stages):
         return plan
-    trained = f"distil trains {model.adapter_parameters():,} parameters that mix each head's queries and keys"
-    return replace(plan, notes=[f"{trained}. The frozen weights are held in {model.held_as}, and are the teacher too."])
+    note = f"distil trains {model.adapter_parameters():,} parameters that mix each head's queries and keys"
+    return replace(plan, notes=[f"{note}. The frozen weights are held in {model.held_as}, and are the teacher too."])
 
 
 def _distils(recipe: Recipe, stages: Sequence[Stage]) -> bool:
@@ -205,14 +206,15 @@ def estimate(
     window: int,
     hardware: Hardware | None = None,
     fixed: Collection[str] = (),
+    trained: Collection[Stage] = (),
 ) -> Plan:
-    """The `fixed` keys are the user's own, and are never changed."""
+    """The `fixed` keys are the user's own, and are never changed. Of a `trained` stage, only the gate takes time."""
     hardware = hardware or Hardware.here(recipe.runtime)
     model = MemoryModel.of(config, recipe.runtime, hardware)
 
     def under(changes: Sequence[dict[str, Any]]) -> Plan:
         table = functools.reduce(recipes.apply_overrides, changes, recipe.model_dump(exclude_unset=True))
-        return _plan(tables.validate(Recipe, table, "Recipe"), model, stages, window)
+        return _plan(tables.validate(Recipe, table, "Recipe"), model, stages, window, trained)
 
     def total(plan: Plan) -> float:
         return sum(phase.peak for _, phase in plan.phases)

@@ -93,6 +93,11 @@ def abandoned(folder: RunFolder, before: Sequence[Stage], now: Sequence[Stage]) 
     return found
 
 
+def keeps_weights(folder: RunFolder, stage: Stage, changed: Mapping[Stage, Origin]) -> bool:
+    """Whether at most its gate is left to do, unless it starts afresh."""
+    return bool(folder.status_of(stage).checkpoint) and outdated_phase(folder, stage, changed) in (None, "gate")
+
+
 def pending(
     folder: RunFolder, stages: Sequence[Stage], changed: Mapping[Stage, Origin], gone: Sequence[Stage]
 ) -> dict[Stage, bool]:
@@ -107,7 +112,7 @@ def pending(
             afresh = bool(parent and newest and (newest in new_weights or newest > parent))
         if afresh or phase or not status.finished:
             found[stage] = afresh
-        if afresh or not status.checkpoint or phase not in (None, "gate"):
+        if afresh or not keeps_weights(folder, stage, changed):
             new_weights.add(stage)
     return found
 

@@ -102,7 +102,7 @@ class Job:
                 found[stage] = replace(changes.updated(stored, stage, recipe, texts, self.folder.of(stage)), plan=plan)
         return found
 
-    def _check(self, pending: Sequence[Stage], window: int) -> None:
+    def _check(self, pending: Sequence[Stage], window: int, trained: Sequence[Stage]) -> None:
         """Prepare the text and try every setting, so that bad input is refused before any training."""
         for stage in pending:
             if stage.target:
@@ -113,7 +113,7 @@ class Job:
         processes.on_main(lambda: sources.refuse_foreign_files(self.folder, pending))
         if any(stage.settings(recipe).gate.questions.enabled for stage in self.stages):
             sources.refuse_training_on_questions(recipe, self.stages, self._splits())
-        self.estimate = estimate.estimate(recipe, self.base.config, pending, window, fixed=fixed)
+        self.estimate = estimate.estimate(recipe, self.base.config, pending, window, fixed=fixed, trained=trained)
         estimate.refuse_hopeless(self.estimate)
         if not recipe.runtime.ignore_plan:
             # What a stage has already written needs no more room.
@@ -241,7 +241,8 @@ class Job:
         unplanned = self._to_plan(windows, afresh)
         if to_check := sorted({*(stage for stage in pending if stage in chosen), *unplanned}):
             console.say(f"Recipe: {self.request.name}")
-            self._check(to_check, window)
+            kept = [s for s in to_check if s not in (*afresh, *unplanned) and changes.keeps_weights(folder, s, changed)]
+            self._check(to_check, window, kept)
             console.say(self.estimate.describe(time=not recipe.minutes))
         if unplanned:
             self._plan({stage: windows[stage] for stage in unplanned}, afresh)
