@@ -39,6 +39,7 @@ def test_a_drill_is_priced_by_the_facts_that_it_has_on_this_base():
     only_drills = Pace(0, 0, 0, 0, record=0, step_row=0, drill=1)
     narrow, wide = (Costs(only_drills, window).training(train, 60, None) for window in (2048, 8192))
     assert wide / narrow == pytest.approx((24 / 3) / (8 / 2))
+    assert Costs(only_drills, 8192).training(train, 60, 128_000) / wide == pytest.approx(3 / 2)
 
 
 def schedule_of(lengths, minutes):

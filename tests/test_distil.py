@@ -260,6 +260,17 @@ def test_a_wider_window_gets_a_nearer_teacher_and_fewer_larger_drills(window, re
     assert given.model_copy(update={"drills": 0}).for_window(window).drills == 0
 
 
+def test_only_a_wider_base_at_a_long_target_gets_more_drills_that_favour_no_place_or_token():
+    given = longctx.load_recipe("distil").recover.train.distil
+    usual, long = given.for_window(8192), given.for_window(8192, 128_000)
+    assert given.for_window(8192, 32_768) == usual and given.for_window(2048, 128_000) == given
+    assert given.model_copy(update={"tuned_target": None}).for_window(8192, 128_000).opening_share == 0
+    assert (long.drills, long.drill_every, long.late_weight, long.first_token_weight) == (24, 2, 1, 4)
+    assert long.drill_weight * long.first_token_weight == pytest.approx(usual.drill_weight * usual.first_token_weight)
+    assert (long.private_share, long.opening_share, long.ending_share) == (0.6, 0.25, 0.4)
+    assert given.model_copy(update={"opening_share": 0.1}).for_window(8192, 128_000).opening_share == 0.1
+
+
 def test_a_nearer_teacher_reads_nothing_beyond_its_window_and_far_samples_start_there(objective_of):
     objective = objective_of(ours(wide()), full_span_share=0, distil={"tuned_window": 128, "far_distance": 0.5})
     rows = recorded(objective, 3)
@@ -365,6 +376,34 @@ def test_late_weight_moves_a_drills_weight_to_its_late_facts_and_adds_none(token
     by_place = sorted(range(8), key=lambda n: text.index(drawn[n].fact))
     ratios = [float((tilted.weights / plain.weights)[plain.answer & (plain.documents == n)][0]) for n in by_place]
     assert ratios == sorted(ratios) and 1.5 < ratios[-1] / ratios[0] < 3 and np.mean(ratios) == pytest.approx(1)
+
+
+def drills_of(objective, count):
+    haystack = objective.data.haystack(0)
+    return haystack, [drill_sample(objective.data, haystack, 0, np.random.default_rng(seed)) for seed in range(count)]
+
+
+@pytest.mark.parametrize("opening_share", [0, 1])
+def test_an_opening_fact_has_nothing_stretched_before_it(objective_of, opening_share):
+    objective = objective_of(ours(wide()), distil={"drills": 3, "opening_share": opening_share})
+    unstretched = []
+    for row, sample in drills_of(objective, 20)[1]:
+        last_text = int((sample.slots >= 0).nonzero()[-1])
+        facts = (sample.slots[:last_text] < 0).nonzero()[:, 0]
+        unstretched.append(bool((sample.student.positions[facts] == row.positions[0, facts]).all()))
+        assert sample.student.positions.max() >= 256
+    assert all(unstretched) if opening_share else np.mean(unstretched) < 0.2  # a few lie there by chance
+
+
+@pytest.mark.parametrize("ending_share", [0, 0.4])
+def test_a_drill_may_end_its_haystack_early_and_still_finds_its_tokens_in_the_cache(objective_of, ending_share):
+    haystack, drawn = drills_of(objective_of(ours(wide()), distil={"ending_share": ending_share}), 20)
+    cached, sizes = torch.from_numpy(np.concatenate([haystack.head, haystack.text])), set()
+    for row, sample in drawn:
+        slots = sample.slots[sample.slots >= 0]
+        assert torch.equal(row.ids[0, sample.slots >= 0], cached[slots])
+        sizes.add(len(slots))
+    assert min(sizes) >= (1 - ending_share) * len(cached) and (len(sizes) > 5) == bool(ending_share)
 
 
 def test_a_question_on_a_private_fact_sees_that_fact_and_its_decoy_and_no_other(objective_of, tokenizer):

@@ -55,6 +55,7 @@ def retrieval_example(
     rng: np.random.Generator,
     first_token_weight: float = 1,
     late_weight: float = 1,
+    opening_share: float = 0,
 ) -> RetrievalExample:
     """Plant as many of the needles as fit in `most` tokens, and at least one."""
     room, turn = most - len(haystack.head) - len(haystack.text), haystack.turn
@@ -79,6 +80,9 @@ def retrieval_example(
     places = rng.integers(first, len(haystack.text), len(planted))
     if rng.random() < _FACT_AT_THE_START:
         places[rng.integers(len(places))] = first
+    if opening_share:
+        opens = rng.random(len(places)) < opening_share
+        places[opens] = rng.integers(first, min(haystack.lead_in + 1, len(haystack.text)), opens.sum())
     texts = np.split(haystack.text, np.sort(places))
     common = 0 if any(needle.private for needle in needles) else _shared_start(questions)
     pieces = [(haystack.head, SHARED, True), (texts[0], SHARED, True)]

@@ -1,7 +1,7 @@
 """Attention samples: some cached tokens, the queries among them, and where the student and the teacher find each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -121,8 +121,18 @@ def drill_sample(
     """New needles and questions in the haystack that is cached from `start`. All but each answer's end are queries."""
     own = data.settings.distil
     needles = data.needles.draw(rng, own.drills, own.lone_share, own.private_share)
+    if own.ending_share:
+        kept = len(haystack.text) - int(rng.uniform(0, own.ending_share) * len(haystack.text))
+        haystack = replace(haystack, text=haystack.text[:kept])
     example = retrieval_example(
-        data.tokenizer, haystack, needles, data.base_window, rng, own.first_token_weight, own.late_weight
+        data.tokenizer,
+        haystack,
+        needles,
+        data.base_window,
+        rng,
+        own.first_token_weight,
+        own.late_weight,
+        own.opening_share,
     )
     row, cached = example.row, example.in_haystack
     queries = (~cached & ~(row.answer[0] & ~row.answer[0].roll(-1))).nonzero()[:, 0]

@@ -51,7 +51,7 @@ def data_for(ctx: StageContext, base_window: int, window: int, samples: np.ndarr
     text, settings = ctx.splits.train, ctx.settings.train
     read = settings.distil.teacher_window(base_window)
     data = DistillationData(text, code, samples, ctx.tokenizer, needles, settings, ctx.seed, read, window)
-    return data.under(settings.distil.for_window(base_window))
+    return data.under(settings.distil.for_window(base_window, window))
 
 
 def _cannot_train(config: PreTrainedConfig, reason: object) -> Unsuited:

@@ -98,7 +98,9 @@ class Schedule:
 
     def _add_training(self, seconds: float, gates: float) -> None:
         trained = {stage: stage.settings(self.recipe).train for stage in self.windows if stage.trains(self.recipe)}
-        cost = {stage: functools.partial(self.costs.training, train, target=None) for stage, train in trained.items()}
+        cost = {
+            s: functools.partial(self.costs.training, train, target=self.windows[s]) for s, train in trained.items()
+        }
         self.lines.append(("Loading, saving and validating", sum(map(self.costs.around_training, trained.values()))))
         if PRETRAIN in self.windows and trained:
             self.lines.append(("The base writes text", self.costs.own_text(trained[min(trained)])))

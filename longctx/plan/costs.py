@@ -139,7 +139,7 @@ class Costs:
         return fitted * most_work(Problem.like(settings, refines=real < longest), settings, final / fitted)
 
     def training(self, settings: TrainSettings, steps: float, target: int | None) -> float:
-        pace, own = self.pace, settings.distil.for_window(self.base_window)
+        pace, own = self.pace, settings.distil.for_window(self.base_window, target or 0)
         if settings.objective != "distil":
             row = settings.row_tokens(self.base_window, target)
             return 3 * steps * settings.batch_rows * (pace.prefill(row) + row * pace.head)

@@ -11,6 +11,7 @@ _LEAST_SCALE = 1 / 3
 _MOST_FACTS, _MOST_GROWTH = 64, 3
 """A drill's cost grows with its facts. Three times as many have been tried."""
 _MOST_HAYSTACK_SCALE, _PRIVATE_SHARE = 8, 0.4
+_LONG_TARGET_SHARES = {"private_share": 0.6, "opening_share": 0.25, "ending_share": 0.4}
 
 
 class DistilSettings(Settings):
@@ -30,6 +31,10 @@ class DistilSettings(Settings):
     """A drill's haystack has this many times as many keys, so that each stands for fewer tokens."""
     late_weight: Annotated[float, Field(gt=0, le=100)] = 1.0
     """The weight of a fact at the end of a drill, beside one at its start."""
+    opening_share: Share = 0.0
+    """The share of a drill's facts that lie among its first few tokens, with nothing stretched before them."""
+    ending_share: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """Each drill leaves off up to this share of its haystack, so that its questions follow other text."""
     sequel_weight: Weight = 0.04
     """The weight of the KL divergence from the teacher on a far passage's sequel."""
     tuned_heads: Positive | None = None
@@ -48,6 +53,8 @@ class DistilSettings(Settings):
     """In a far sample, the keys around a passage are of its own kind: code, or the user's text."""
     tuned_window: Positive | None = None
     """These keys suit a base with this window. A wider one gets larger drills, and a teacher that reads less of it."""
+    tuned_target: Positive | None = None
+    """Beyond this target, such a wider base gets more drills, with more weight on a value and on a prompt's opening."""
     round_steps: Positive = 60
     """About this many steps use the same recorded rows."""
     text_rows: Annotated[int, Field(gt=0, le=1024)] = 18
@@ -80,10 +87,11 @@ class DistilSettings(Settings):
         """How much of the base's `window` the student imitates. Beyond `tuned_window`, its weak far end is left out."""
         return min(window, max(self.tuned_window or window, int(self.far_distance * window)))
 
-    def for_window(self, window: int) -> Self:
+    def for_window(self, window: int, target: int = 0) -> Self:
         """The settings for a base with this window. Their `far_distance` is a share of `teacher_window`.
 
-        Drills are fewer, larger and more like a real prompt.
+        Drills are fewer, larger and more like a real prompt. For a long `target` they are no fewer, and favour neither
+        late facts nor an answer's first token: there, early facts and a value's digits are what a student misses.
         """
         if self.tuned_window is None or window <= self.tuned_window:
             return self
@@ -99,6 +107,10 @@ class DistilSettings(Settings):
             "long_weight": self.long_weight * growth**0.5,
             "far_distance": min(1, self.far_distance * window / self.teacher_window(window)),
         }
+        if self.tuned_target is not None and target > self.tuned_target:
+            wider |= {name: getattr(self, name) for name in ("drill_every", "first_token_weight", "late_weight")}
+            wider |= {name: getattr(self, name) or share for name, share in _LONG_TARGET_SHARES.items()}
+            wider["drill_weight"] *= growth
         return self.model_copy(update=wider | {"like_crowd": True, "tuned_window": window})
 
     def rounds(self, steps: int) -> int:
