@@ -7,7 +7,7 @@ rounding is its own, so the errors of many faint keys mostly cancel. Any other b
 import math
 
 from longctx.kernels.flash import BLOCK
-from longctx.kernels.integer import SMALLEST_UNIT, IntegerKernel, magnitudes, rounded, unit_for, word_of
+from longctx.kernels.integer import SMALLEST_UNIT, IntegerKernel, halves_of, magnitudes, rounded, unit_for, word_of
 from longctx.kernels.ir import Array, Value, Variable
 
 FAINT = 1 / 32
@@ -64,7 +64,7 @@ class FaintKernel(IntegerKernel):
         return word_of(low, high)
 
     def _total(self, sums: Value) -> Value:
-        halves = sums.cast("bitcast", "i16", 2 * sums.lanes)
+        halves = halves_of(sums)
         return self._dot(halves, halves.like(1)).cast("sitofp", "float")
 
     def _query_bytes(self, queries: Array) -> tuple[Array, Array]:

@@ -36,7 +36,7 @@ def word_of(low: Value, high: Value) -> Value:
     return low & 0xFFFF | high << 16
 
 
-def _halves(words: Value) -> Value:
+def halves_of(words: Value) -> Value:
     return words.cast("bitcast", "i16", 2 * words.lanes)
 
 
@@ -142,9 +142,9 @@ class IntegerKernel(Kernel):
         with self.function.range(0, depth // 2 * step, _UNROLL * step) as start:
             left, right = left + start * strides[1], right + start * tile
             for pair in ((at, at + apart) for at in range(0, _UNROLL * step, step)):
-                vectors = [[_halves(right.load(at * tile + column, lanes)) for at in pair] for column in self.columns]
+                vectors = [[halves_of(right.load(at * tile + column, lanes)) for at in pair] for column in self.columns]
                 for row, totals in enumerate(sums):
-                    a1, a2 = (_halves(left.load(row * strides[0] + at * strides[1]).splat(lanes)) for at in pair)
+                    a1, a2 = (halves_of(left.load(row * strides[0] + at * strides[1]).splat(lanes)) for at in pair)
                     for total, (b1, b2) in zip(totals, vectors, strict=True):
                         total.set(total.get() + self._dot(a1 + b2, a2 + b1))
         return [[total.get().cast("sitofp", "float") for total in totals] for totals in sums]
@@ -172,7 +172,7 @@ class IntegerKernel(Kernel):
             words = list(map(word_of, found[::2], found[1::2]))
             for row, word in enumerate(words):
                 scores.store(key * (size // 2) + row * size, word)
-            first, second = map(_halves, words)
+            first, second = map(halves_of, words)
             total.set(total.get() + self._dot(first + second, first.like(1)))
             cross.set(cross.get() - self._dot(first, second))
         return total.get().cast("sitofp", "float"), cross.get()
