@@ -260,7 +260,7 @@ def test_a_wider_window_gets_a_nearer_teacher_and_fewer_larger_drills(window, re
     assert given.model_copy(update={"drills": 0}).for_window(window).drills == 0
 
 
-def test_only_a_wider_base_at_a_long_target_gets_more_drills_that_favour_no_place_or_token():
+def test_only_a_wider_base_at_a_long_target_gets_more_drills_with_more_weight_on_digits():
     given = longctx.load_recipe("distil").recover.train.distil
     usual, long = given.for_window(8192), given.for_window(8192, 128_000)
     assert given.for_window(8192, 32_768) == usual and given.for_window(2048, 128_000) == given

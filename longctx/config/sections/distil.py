@@ -90,8 +90,8 @@ class DistilSettings(Settings):
     def for_window(self, window: int, target: int = 0) -> Self:
         """The settings for a base with this window. Their `far_distance` is a share of `teacher_window`.
 
-        Drills are fewer, larger and more like a real prompt. For a long `target` they are no fewer, and favour neither
-        late facts nor an answer's first token: there, early facts and a value's digits are what a student misses.
+        Drills are fewer, larger and more like a real prompt. For a long `target` they are no fewer, and late facts and
+        first tokens gain no weight: there, early facts and a value's digits are what a student misses.
         """
         if self.tuned_window is None or window <= self.tuned_window:
             return self
