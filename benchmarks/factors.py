@@ -1,14 +1,14 @@
-"""The same distillation from different factors, with a search's time taken out of its training.
+"""The same distillation from different factors, for the same total time.
 
     python benchmarks/factors.py BOOKS --model HuggingFaceTB/SmolLM-135M --target 32768 --out runs/factors
 
 Each arm trains extend and recover, and takes the measurements of recover's gate, but for passkey and gain on text.
-Finished parts are kept in --out, so arms may be run one at a time, `ramp` before `searched`.
+`ramp`, the default, sets the time: an arm with a shorter search gets more steps of extend, and one with a longer fewer.
+Finished parts are kept in --out, so arms may be run in processes of their own once `ramp` has trained extend.
 """
 
 import argparse
 import functools
-import math
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -33,9 +33,9 @@ from longctx.store.checkpoint import Checkpoint
 from longctx.store.result_cache import ResultCache
 
 ARMS = {
-    "YaRN": {"extend.search.space": "YaRN"},
     "ramp": {},
     "late-ramp": {},
+    "YaRN": {"extend.search.space": "YaRN"},
     "searched": {"extend.search.adaptation_steps": 12},
 }
 
@@ -78,17 +78,28 @@ class Arm:
             self.keep(**{stage.kind: {"steps": steps, "seconds": time.process_time() - started}})
         return ctx.checkpoint
 
-    def train(self) -> Checkpoint:
-        stage, base, steps = Stage.extension(self.given.target), self.base(), self.given.steps
-        ctx, started = self.context(stage), time.process_time()
+    def extension_steps(self) -> int:
+        if self.name == "ramp":
+            return self.given.steps
+        if "extend" not in (usual := Arm("ramp", self.given)).record:
+            usual.extended()
+        saved, timed = usual.record["search"] - self.record["search"], usual.record["extend"]
+        return max(1, timed["steps"] + round(saved * timed["steps"] / timed["seconds"]))
+
+    def extended(self) -> Checkpoint:
+        stage, base = Stage.extension(self.given.target), self.base()
+        ctx = self.context(stage)
+        # All arms share the tokenized text and the base's samples, so none is charged for them.
+        extend.texts(ctx)
+        distilling.own_samples(ctx, base.load(ctx.recipe.runtime))
+        started = time.process_time()
         factors = late_ramp(base, stage.target) if self.name == "late-ramp" else extend.find_factors(ctx, base)
         self.keep(search=self.record.get("search", time.process_time() - started))
-        spent = 0
-        if ctx.settings.search.adaptation_steps:
-            usual = Arm("ramp", self.given).record
-            spent = math.ceil((self.record["search"] - usual["search"]) * steps / usual["extend"]["seconds"])
-        extended = self.trained(stage, base, factors, max(1, steps - spent))
-        return self.trained(Stage("recover"), extended, extended.manifest.factors, steps)
+        return self.trained(stage, base, factors, self.extension_steps())
+
+    def train(self) -> Checkpoint:
+        extended = self.extended()
+        return self.trained(Stage("recover"), extended, extended.manifest.factors, self.given.steps)
 
     def run(self) -> None:
         ctx = self.context(Stage("recover"))
@@ -116,14 +127,13 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--target", type=lambda text: recipes.length(text, "--target"), required=True)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=200, help="of each stage")
+    parser.add_argument("--steps", type=int, default=200, help="of each of ramp's stages")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--set", action="append", default=[], help="recipe keys, for every arm")
     given = parser.parse_args()
-    arms = [Arm(name, given) for name in given.arms]
-    for arm in arms:
-        arm.run()
-    columns = [arm.column() for arm in arms]
+    for name in given.arms:
+        Arm(name, given).run()
+    columns = [Arm(name, given).column() for name in given.arms]
     print(f"{hardware()}; {given.model} at {given.target:,}. Bold figures fail recover's gate.")
     print_table(["", *given.arms], [[label, *(each[label] for each in columns)] for label in columns[0]])
 

@@ -36,13 +36,32 @@ def test_a_part_of_the_gpu_check_that_fails_hides_no_other(monkeypatch, tmp_path
     assert stop.value.code and "137" in record["distil"]["error"] and record["gate"] == {"seconds": 1}
 
 
-def test_the_factors_benchmark_gives_each_arm_its_own_factors(monkeypatch, tmp_path, capsys, distil_flags):
+def test_the_factors_benchmark_gives_each_arm_its_own_factors_and_the_same_time(
+    monkeypatch, tmp_path, capsys, distil_flags
+):
     _, model, _, target, _, books, *keys = map(str, distil_flags)
     arms = ["YaRN", "late-ramp", "ramp"]
-    flags = [books, "--model", model, "--target", target, "--out", str(tmp_path), *keys, "--arms", *arms]
+    flags = [
+        books,
+        "--model",
+        model,
+        "--target",
+        target,
+        "--out",
+        str(tmp_path),
+        *keys,
+        "--steps",
+        "8",
+        "--arms",
+        *arms,
+    ]
     monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.setattr(sys, "argv", ["factors.py", *flags])
     runpy.run_path(str(FOLDER / "factors.py"), run_name="__main__")
     yarn, late, usual = (Checkpoint.open(tmp_path / f"{arm}-recover/checkpoint").manifest for arm in arms)
     assert late.factors.factors[-1] == pytest.approx(late.window / late.base_window, rel=1e-4)
     assert len({yarn.factors, late.factors, usual.factors}) == 3 and "| Recall at 1,536 |" in capsys.readouterr().out
+    yarn, usual = (json.loads((tmp_path / f"{arm}.json").read_text()) for arm in ("YaRN", "ramp"))
+    step, extra = usual["extend"]["seconds"] / 8, yarn["extend"]["steps"] - 8
+    assert usual["extend"]["steps"] == yarn["recover"]["steps"] == 8
+    assert yarn["search"] + extra * step == pytest.approx(usual["search"], abs=step / 2)

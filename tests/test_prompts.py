@@ -125,7 +125,7 @@ def test_the_bases_own_texts_have_room_beyond_a_long_system_prompt(tmp_path, tok
     base = Namespace(manifest=Namespace(window=512), digest="base")
     ctx = Namespace(settings=Namespace(train=train), recipe=Namespace(seed=0), tokenizer=tokenizer, base=base)
     ctx.stage, ctx.folder = "extend", tmp_path / "extend"
-    samples = distilling._samples(ctx, ours(stock(max_position_embeddings=512)))
+    samples = distilling.own_samples(ctx, ours(stock(max_position_embeddings=512)))
     if written:
         assert samples.shape == (2, max(map(len, prompts.for_training(tokenizer, 2))) + written)
     else:

@@ -89,7 +89,7 @@ def check(ctx: StageContext, base: Base, window: int) -> None:
         _heads_are_plain(base, data)
 
 
-def _samples(ctx: StageContext, teacher: LanguageModel) -> np.ndarray:
+def own_samples(ctx: StageContext, teacher: LanguageModel) -> np.ndarray:
     """The base writes this text once a run. It covers what the base knows and the user's data does not."""
     settings, seed = ctx.settings.train.distil, ctx.recipe.seed
     if not (settings.sample_rows and settings.sample_share):
@@ -132,7 +132,7 @@ def _continued(ctx: StageContext, parent: Checkpoint, factors: RopeFactors, wind
     only_merged = parent.digest != base.digest and not saved.exists()
     earlier = [copy.deepcopy(projections(each.weights())) for each in (base, parent) if only_merged]
     model = base.load(ctx.recipe.runtime)
-    data = data_for(ctx, base.manifest.window, window, _samples(ctx, model))
+    data = data_for(ctx, base.manifest.window, window, own_samples(ctx, model))
     held_out = replace(data, text=ctx.splits.validation, seed=ctx.recipe.seed, samples=NO_SAMPLES)
     objective = objective_for(model, factors, data, held_out)
     if earlier:
