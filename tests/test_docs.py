@@ -76,11 +76,18 @@ def test_the_keys_that_open_the_settings_page_exist():
     assert len(keys) == 12 and set(keys) <= set(flatten(schema.Recipe().model_dump()))
 
 
+def anchors(page):
+    """As GitHub names a page's headings."""
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_commands_and_keys_exist(page):
     text = page.read_text().replace("\\\n", " ")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / link if link else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{link}#{anchor}"
     for line in re.findall(r"^ *longctx (.*)", "\n".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M):
         words, command = shlex.split(line, comments=True), typer.main.get_command(app)
         while hasattr(command, "commands"):
