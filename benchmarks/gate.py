@@ -2,7 +2,8 @@
 
     python benchmarks/gate.py --ckpt runs/smol --length 32768 --trials 100 --data BOOKS
 
-Choose a length at which the model fails some trials. With --data, the measurements of distil's last gate are timed too.
+Choose a length at which the model fails some trials. With --data, the measurements of distil's last gate are timed too:
+each in haystacks of its own, and then all in one mixed haystack, if the length has room for it.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from longctx.config import recipes
 from longctx.config.sections.gate import GateSettings
 from longctx.config.suites import load_suite
 from longctx.data.splits import Splits
+from longctx.evals import mixed
 from longctx.evals.measurements import MEASUREMENTS
 from longctx.evals.model import EvalContext, EvalModel
 from longctx.evals.retrieval import Evaluator, plan_trials
@@ -55,6 +57,24 @@ def trials_by(evaluator: Evaluator, model: EvalModel, length: int, count: int | 
     return [row for row in done if not row["control"]]
 
 
+def recover_gate(model: EvalModel, ctx: EvalContext, gate: GateSettings, length: int, suite: float) -> dict[str, float]:
+    """Seconds for each part, and for both kinds of gate. `suite` is the time of the suite in its own filler."""
+
+    def measuring(name: str, measured: EvalModel, at: int) -> float:
+        return seconds(lambda: MEASUREMENTS[name](measured, ctx, gate, at))
+
+    # The cache keeps the base's results, so that the later parts time only the long model.
+    base = sum(measuring(name, ctx.base, ctx.base.window) for name in ("context", "recall"))
+    times = {"the base in its own window": base} | {
+        name: measuring(name, model, length) for name in ("drift", *mixed.MEASURED)
+    }
+    times["all: a recover gate"] = suite + sum(times.values())
+    if not isinstance(mixed.MixedPass.of(model, ctx, gate, length), str):
+        times["a mixed haystack"] = shared = seconds(lambda: mixed.measure(model, ctx, gate, length))
+        times["all: a mixed recover gate"] = base + times["drift"] + shared
+    return times
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ckpt", required=True)
@@ -75,16 +95,13 @@ def main() -> None:
     ids = random_rows(1, length - 1, len(checkpoint.tokenizer)).ids[0]
     Decoder(model.load())(ids[: 2 * recipe.runtime.prefill_chunk if length > 16_000 else 512], 1)  # warms the kernels
     times = {"one prefill": seconds(lambda: Decoder(model.load())(ids, 1))}
-    times[f"{given.suite}: an extend gate"] = seconds(
-        lambda: trials_by(SplicingEvaluator(prompter, 0), model, length, None)
-    )
+    suite = seconds(lambda: trials_by(SplicingEvaluator(prompter, 0), model, length, None))
+    times[f"{given.suite}: an extend gate"] = suite
     if given.data:
         base = Loaded("base", base_of(checkpoint, None), recipe.runtime)
         ctx = EvalContext(base, Splits(recipe.data, checkpoint.tokenizer).test, 0, ResultCache())
         base.load()
-        for name in ("context", "recall", "far_loss", "drift"):
-            times[name] = seconds(functools.partial(MEASUREMENTS[name], model, ctx, GateSettings(), length))
-        times["all: a recover gate"] = sum(times.values()) - times["one prefill"]
+        times |= recover_gate(model, ctx, GateSettings(suite=given.suite), length, suite)
     rows = [(name, f"{each:.1f}", f"{each / times['one prefill']:.2f}") for name, each in times.items()]
     print_table(["", "Seconds", "Prefills"], rows)
 

@@ -1,5 +1,6 @@
 import importlib
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -65,3 +66,14 @@ def test_the_factors_benchmark_gives_each_arm_its_own_factors_and_the_same_time(
     step, extra = usual["extend"]["seconds"] / 8, yarn["extend"]["steps"] - 8
     assert usual["extend"]["steps"] == yarn["recover"]["steps"] == 8
     assert yarn["search"] + extra * step == pytest.approx(usual["search"], abs=step / 2)
+
+
+def test_the_gate_benchmark_prices_each_part_in_prefills(monkeypatch, capsys, distilled, books):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr(sys, "argv", ["gate.py", "--ckpt", str(distilled), "--data", str(books), "--trials", "0"])
+    runpy.run_path(str(FOLDER / "gate.py"), run_name="__main__")
+    rows = re.findall(r"^\| (.+) \| [\d.]+ \| ([\d.]+) \|$", capsys.readouterr().out, re.M)
+    prefills = {name: float(each) for name, each in rows}
+    assert prefills.pop("one prefill") == 1
+    assert prefills.pop("all: a recover gate") == pytest.approx(sum(prefills.values()), abs=0.04)
+    assert {"context", "recall", "far_loss", "drift"} < set(prefills)
