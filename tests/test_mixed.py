@@ -1,5 +1,6 @@
 """One haystack for a whole gate: what lies in it, what it costs, and that sharing a cache changes no result."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -95,6 +96,17 @@ def test_each_test_finds_what_it_would_with_a_prefill_of_its_own(made, model):
     for kind in context.KINDS:
         for ours, alone in zip(shared[f"gain on {kind}"], found._gain(kind, fresh()), strict=True):
             assert ours == pytest.approx(alone, abs=1e-4) and ours["with"] != ours["without"]
+
+
+def test_the_gains_sequels_show_progress_after_the_prefill(made, monkeypatch, capsys):
+    monkeypatch.setattr("longctx.runtime.console._LINE_EVERY_SECONDS", 0)
+    monkeypatch.setattr("longctx.model.decode._BRANCH_TOKENS", 70)  # two of the eight branches at a time
+    found = made()
+    found.run()
+    assert re.findall(r"gain on code at 3,000: (\d+)%", capsys.readouterr().err) == ["25", "50", "75"]
+    context.measure(found.model, found.ctx, GATE, TARGET, ["code"])
+    shares = re.findall(r"gain on code at 3,000: (\d+)%", capsys.readouterr().err)
+    assert shares[-5:] == ["85", "89", "93", "96", "100"]  # the prefill counts as 3,000 of 3,512 tokens
 
 
 def test_a_pass_that_was_stopped_keeps_its_parts_and_its_prefill(made, tmp_path, capsys):

@@ -20,7 +20,7 @@ from longctx.evals.model import EvalContext, EvalModel, cropped, cropped_spans
 from longctx.evals.result import QUARTERS, Result, quarter
 from longctx.examples.passages import Pair, draw_pairs
 from longctx.model.branches import Branch
-from longctx.model.decode import Decoder
+from longctx.model.decode import Decoder, Report
 from longctx.runtime import console
 from longctx.store.figures import Figure, between
 
@@ -113,6 +113,7 @@ def score_sequels(
     passages: Sequence[tuple[Pair, tuple[int, int]]],
     layout: Layout,
     head: int = 0,
+    report: Report = lambda _: None,
 ) -> list[dict[str, float]]:
     """Each pair's losses after a haystack that holds its passage in that span. Cropping keeps the first `head`."""
     total, gap = model.reads(layout.length), blank_line(model)
@@ -124,7 +125,7 @@ def score_sequels(
         for masked in ([span for span in related if span != own], related):
             shifted = cropped_spans(tuple(masked), head, cut)
             branches.append(Branch(torch.from_numpy(np.concatenate([gap[-1:], pair.sequel])), shifted))
-    losses = [float(each.mean()) for each in decoder.losses(cropped(ids, head, cut), branches, total)]
+    losses = [float(each.mean()) for each in decoder.losses(cropped(ids, head, cut), branches, total, report)]
     return [
         {"depth": round((low + high) / 2 / layout.far, 4), "with": losses[2 * at], "without": losses[2 * at + 1]}
         for at, (_, (low, high)) in enumerate(passages)
@@ -145,7 +146,11 @@ def _trials(
             own = [pairs[at] for at in groups[index]]
             ids, spans = haystack(own, filler, layout, blank_line(model))
             passages = list(zip(own, spans, strict=True))
-            found = score_sequels(model, decoder(), ids, passages, layout, len(filler.start_tokens))
+
+            def report(share: float) -> None:
+                advance(index + prefill_share + share * (1 - prefill_share), remark)
+
+            found = score_sequels(model, decoder(), ids, passages, layout, len(filler.start_tokens), report)
             advance(index + 1, remark)
             return found
 

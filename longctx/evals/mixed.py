@@ -125,7 +125,11 @@ class MixedPass:
         ending = self.body.code_ending[: None if kind == "code" else 0]
         ids = np.concatenate([self.body.ids[: self.end - len(ending)], ending])
         passages = list(zip(self.passages[kind].pairs, self.body.spans(kind), strict=True))
-        return context.score_sequels(self.model, decoder, ids, passages, Layout(self.length, self.ctx.base.window))
+        layout = Layout(self.length, self.ctx.base.window)
+        with console.progress(f"{self.model.label}: gain on {kind} at {self.length:,}", 1, None) as advance:
+            return context.score_sequels(
+                self.model, decoder, ids, passages, layout, report=lambda share: advance(share, "scoring")
+            )
 
     def _read(self) -> dict[str, Any]:
         """Each part is kept as it is found. In this order, none needs what an earlier one has cut off the cache."""

@@ -168,14 +168,17 @@ class Decoder:
             return self._losses(stack.normalize(hidden)[0, :-1], document[-tail:])
 
     @torch.no_grad()
-    def losses(self, document: Tensor, branches: Sequence[Branch], total: int) -> list[Tensor]:
-        """For each branch after the document, the losses of its tokens but the first."""
+    def losses(
+        self, document: Tensor, branches: Sequence[Branch], total: int, report: Report = lambda _: None
+    ) -> list[Tensor]:
+        """For each branch after the document, the losses of its tokens but the first. `report` follows the branches."""
         model, found = self.model, []
         if model.stack is None:
             return [_tail_losses(model, _written_out(document, each), len(each.ids) - 1) for each in branches]
         with model.running(total):
             prefix = self._prefix(model.stack, document, total, branches)
             for group in _groups(model.stack, branches):
+                report(len(found) / len(branches))
                 rows = Branches(model, prefix, branches[group])
                 for branch, features in zip(branches[group], rows.feed(rows.ids), strict=True):
                     found.append(self._losses(features[-len(branch.ids) : -1], branch.ids[1:]))
