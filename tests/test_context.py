@@ -29,7 +29,7 @@ class Reader:
     gain: float = 0.3
     loss: float = 3.0
 
-    def losses(self, document, branches, total):
+    def losses(self, document, branches, total, report):
         return [torch.tensor([self._loss(document.clone(), branch, total)]) for branch in branches]
 
     def _loss(self, document, branch, total):

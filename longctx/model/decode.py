@@ -172,7 +172,7 @@ class Decoder:
         self, document: Tensor, branches: Sequence[Branch], total: int, report: Report = lambda _: None
     ) -> list[Tensor]:
         """For each branch after the document, the losses of its tokens but the first. `report` follows the branches."""
-        model, found = self.model, []
+        model, found = self.model, list[Tensor]()
         if model.stack is None:
             return [_tail_losses(model, _written_out(document, each), len(each.ids) - 1) for each in branches]
         with model.running(total):
